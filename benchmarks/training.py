@@ -9,12 +9,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import shardsync
 from shardsync._core.entry import local_of
@@ -57,7 +59,9 @@ def trainer(case: Case, reduce: Any, mesh: Any, device: str) -> tuple[nn.Module,
     def step() -> None:
         optimizer.zero_grad()
         model(batch).backward()
-        optimizer.step()
+        # shardsync's check before a step is a hook on all optimisers. Stock must not pay for it.
+        with mock.patch.dict(_global_optimizer_pre_hooks, clear=reduce is None):
+            optimizer.step()
 
     return model, step
 

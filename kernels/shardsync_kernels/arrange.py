@@ -23,7 +23,7 @@ def fill_rows(layout: Layout, tensors: Sequence[torch.Tensor | None], rows: torc
     if quick and layout.world == 1:
         row = rows.view(-1)
         row.index_fill_(0, _padding(layout), 0)
-        torch._foreach_copy_(_views(layout, row, 0), tensors)  # type: ignore[arg-type]
+        torch._foreach_copy_(_views(layout, row, None), tensors)  # type: ignore[arg-type]
     elif quick and rows.numel() <= _SMALL * len(tensors):
         flat = torch._C._nn.flatten_dense_tensors([_zeros(1, 1, rows.dtype, rows.device), *tensors])  # type: ignore[list-item]
         flat = flat if flat.dtype == rows.dtype else flat.to(rows.dtype)
@@ -62,11 +62,12 @@ def spare_row(layout: Layout, dtype: torch.dtype, device: torch.device) -> torch
     return spare[: layout.size]
 
 
-def _views(layout: Layout, row: torch.Tensor, rank: int) -> list[torch.Tensor]:
+def _views(layout: Layout, row: torch.Tensor, rank: int | None) -> list[torch.Tensor]:
+    """`rank`'s slots of a row to read from, or with `None` those of the one row to write to."""
     key, address = ("views", rank, row.dtype), row.data_ptr()
     known, views = layout.cache.get(key, (None, None))
     if known != address or views is None:
-        places = zip(layout.offsets, layout.shard_shapes(rank))
+        places = zip(layout.offsets, layout.shard_shapes(rank or 0))
         views = [row[offset : offset + shape.numel()].view(shape) for offset, shape in places]
         # Keeping views keeps their memory, so wait until it proves to be a reused buffer.
         layout.cache[key] = address, views if row.is_cpu and known == address else None

@@ -14,9 +14,9 @@ from . import arrange, codec
 from .layout import Layout, index_table
 from .wire import Wire
 
-# A sum of several rows goes through the CPU in pieces of this many elements, which stay in the
-# cache from the first addition to the division.
-_CPU_PIECE = 64 * 1024
+# A sum of several rows goes through the CPU in pieces of this many elements for each thread, which
+# stay in the cache from the first addition to the division.
+_CPU_PIECE = 128 * 1024
 
 
 def pack(
@@ -60,7 +60,7 @@ def reduce(
     """Sum `rows` in order, divide, and write or add `rank`'s shards to `targets`."""
     layout.check(targets, rank)
     sources = _decoded(rows, wire)
-    if sources[0].is_cpu and layout.size > len(targets) * _CPU_PIECE // 4:
+    if sources[0].is_cpu and layout.size > len(targets) * _CPU_PIECE // 8:
         for offset, target, add in zip(layout.offsets, targets, accumulate):
             end = offset + target.numel()
             sum_into(target.view(-1), [source[offset:end] for source in sources], divisor, add)
@@ -117,17 +117,17 @@ def sum_into(
     dtype = torch.promote_types(sources[0].dtype, torch.float32)
     read_late = target.data_ptr() in [source.data_ptr() for source in sources[2:]]
     direct = target.dtype == dtype and not add and not read_late
-    if target.is_cpu and target.numel() > _CPU_PIECE:
-        columns = zip(target.split(_CPU_PIECE), *(source.split(_CPU_PIECE) for source in sources))
-        spare = target.new_empty((2, _CPU_PIECE), dtype=dtype)
-        total, widened = spare.unbind()
-        for piece, *parts in columns:
-            if piece.numel() < _CPU_PIECE:
-                total, widened = spare[:, : len(piece)].unbind()
-            _sum(piece, parts, divisor, add, piece if direct else total, widened)
-    else:
+    size = _CPU_PIECE * torch.get_num_threads()
+    if not target.is_cpu or target.numel() <= size:
         total = target if direct else torch.empty_like(target, dtype=dtype)
         _sum(target, sources, divisor, add, total, None)
+        return
+    spare = None if direct else target.new_empty(size, dtype=dtype)
+    widened = None if sources[0].dtype == dtype else target.new_empty(size, dtype=dtype)
+    for piece, *parts in zip(target.split(size), *(source.split(size) for source in sources)):
+        if (left := piece.numel()) < size:
+            spare, widened = (None if each is None else each[:left] for each in (spare, widened))
+        _sum(piece, parts, divisor, add, piece if spare is None else spare, widened)
 
 
 def holds_nonfinite(tensor: torch.Tensor) -> torch.Tensor:

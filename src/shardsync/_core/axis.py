@@ -73,6 +73,11 @@ class Axis:
         else:
             self.exchange(row.view(1, -1).expand_as(receive), receive, members)
 
+    def swap(self, send: torch.Tensor, receive: torch.Tensor) -> None:
+        """Trade one row with the other of two ranks."""
+        rows = [self.rank, 1 - self.rank]
+        dist.all_to_all_single(receive, send, rows, rows, group=self.group)
+
     def transfer(self, sends: Messages, receives: Messages) -> None:
         """Point-to-point messages, all at once. Between two ranks they are matched in order."""
         group, device = self.group, self.device

@@ -115,10 +115,10 @@ class Bucket:
                 entry.check(gradient)
 
     def localize(self, gradients: Sequence[torch.Tensor | None]) -> Local:
-        local = Local([], {})
+        local = Local(list(gradients), {})
         with stage("resolve"):
-            for entry, gradient in zip(self.entries, gradients):
-                entry.localize(gradient, local)
+            for index, entry in enumerate(self.entries):
+                entry.localize(local, index)
         return local
 
     def pack(self, local: Local, present: Sequence[bool], wire: torch.dtype) -> Packed:

@@ -47,6 +47,10 @@ class Engine(abc.ABC):
     def check_idle(self) -> None:
         """Raise if the last backward left gradients that it should have reduced."""
 
+    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """`check_idle`, or as much of it as bears on `optimizer`'s parameters."""
+        self.check_idle()
+
     @abc.abstractmethod
     def reset(self) -> None:
         """Forget the backward pass that is under way, if one is."""
@@ -77,7 +81,7 @@ def _guard_optimizers() -> None:
             return
         for engine in list(_live):
             try:
-                engine.check_idle()
+                engine.check_step(optimizer)
             except RuntimeError:
                 if concerned(optimizer, engine.parameters()):
                     raise

@@ -132,13 +132,14 @@ class Entry:
                 "DTensor.from_local, or to grad_placements."
             )
 
-    def localize(self, gradient: torch.Tensor | None, local: Local) -> None:
-        """Append `gradient` to `local`."""
+    def localize(self, local: Local, index: int) -> None:
+        """Replace the gradient at `index` by its plain local tensor, and note what that needs."""
+        gradient = local.tensors[index]
         if self.placed is not None:
             gradient, work = self._unwrap(gradient)
             if work != _NO_WORK:
-                local.work[len(local.tensors)] = work
-        local.tensors.append(None if gradient is None else plain(gradient, self.name))
+                local.work[index] = work
+        local.tensors[index] = None if gradient is None else plain(gradient, self.name)
 
     def _unwrap(self, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, Work]:
         if not isinstance(gradient, DTensor):

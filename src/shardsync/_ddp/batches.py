@@ -1,8 +1,9 @@
 """Dividing parameters into buckets, and sending one through the pipeline."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from .._core.context import Context
 from .._core.entry import Local
 from .._core.ranges import stage
 from .lane import Lane
-from .member import Member
+from .member import Member, unwritable
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -35,42 +36,57 @@ class Batch:
         entries = [member.entry for member in members]
         self.bucket = Bucket(context, entries, self.dtype, axis, gathers=True)
         self.bucket.last_wire = self.dtype
+        self._parameters = [member.parameter for member in members]
+        self._special = {index for index, member in enumerate(members) if not member.plain}
+        self._idle = axis.size == 1 and not self.bucket.model_axes and not context.policy.watch
+
+    def reduce_in_place(self) -> bool:
+        """Turn every `.grad` into the mean where it lies, and wait for it, if all allow that.
+
+        The messages are those of `launch`, so ranks need not agree on which of the two they use.
+        """
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+        if self._special or self._idle or unwritable(gradients):
+            return False
+        self._reduce(Local(gradients, {}), [True] * len(gradients), gradients)
+        return True
 
     def launch(
         self, gradients: Gradients, lane: Lane, frees_early: bool, may_block: bool
     ) -> Flight:
-        bucket, members = self.bucket, self.members
-        if self.axis.size == 1 and not bucket.model_axes and not bucket.context.policy.watch:
-            kept = bucket.localize(gradients).tensors
+        if self._idle:
+            kept = self.bucket.localize(gradients).tensors
             return Flight(lambda: kept, lambda: kept)
 
-        means, targets, local, shared = [], [], Local([], {}), {}
+        means: list[Any] = list(gradients)
+        targets, local, shared = means.copy(), Local(means.copy(), {}), {}
         with stage("resolve"):
-            for index, (member, gradient) in enumerate(zip(members, gradients)):
-                mean, target = member.destination(gradient)
-                means.append(mean)
-                targets.append(target)
-                if mean is gradient:
-                    local.tensors.append(target)
+            for index in sorted(self._special.union(unwritable(gradients))):
+                member, gradient = self.members[index], gradients[index]
+                means[index], targets[index] = member.destination(gradient)
+                if means[index] is gradient:
+                    local.tensors[index] = targets[index]
                     continue
-                member.localize(gradient, local)
+                member.localize(local, index)
+                lane.lend([local.tensors[index]])
                 # One that has been added to in place is the user's own, and not autograd's view.
                 dense = type(gradient) is torch.Tensor and gradient.layout is torch.strided
                 if dense and gradient is not None and gradient._version:
                     shared[index] = gradient
-        present = [gradient is not None for gradient in gradients]
-        adds = [False] * len(members)
-
-        def reduce() -> torch.Tensor:
-            with stage("bucket", members[0].name):
-                packed = bucket.pack(local, present, self.dtype)
-                carry = bucket.reduce_first(packed, targets, adds, self.axis.size)
-                return bucket.reduce_rest(carry, targets, adds, self.axis.size)
-
-        lane.lend(each for each, target in zip(local.tensors, targets) if each is not target)
         if frees_early:
             lane.lend(targets)
-        return _flight(lane.submit(reduce, may_block), means, present, shared)
+        present = [gradient is not None for gradient in gradients]
+        flags = lane.submit(functools.partial(self._reduce, local, present, targets), may_block)
+        return _flight(flags, means, present, shared)
+
+    def _reduce(
+        self, local: Local, present: list[bool], targets: list[torch.Tensor]
+    ) -> torch.Tensor:
+        bucket, adds = self.bucket, [False] * len(targets)
+        with stage("bucket", self.members[0].name):
+            packed = bucket.pack(local, present, self.dtype)
+            carry = bucket.reduce_first(packed, targets, adds, self.axis.size)
+            return bucket.reduce_rest(carry, targets, adds, self.axis.size)
 
 
 def _flight(

@@ -1,5 +1,6 @@
 """One replicated parameter: taking its gradient from autograd, and giving the mean back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,31 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return order if tensor.permute(order).is_contiguous() else None
 
 
+def unwritable(gradients: Sequence[Any]) -> list[int]:
+    """The indices of the gradients that the mean cannot simply be written over.
+
+    Autograd may have taken over a view of an activation's gradient, which backward has yet to read,
+    so nothing else may use a gradient's memory.
+    """
+    tensor, strided = torch.Tensor, torch.strided
+    users, storage = torch._C._storage_Use_Count, torch._C._storage_address
+    return [
+        index
+        for index, each in enumerate(gradients)
+        if type(each) is not tensor
+        or each.layout is not strided
+        or not each.is_contiguous()
+        or each.is_conj()
+        or each.is_neg()
+        or (users(storage(each)) > 1 and not _sole_user(each))
+    ]
+
+
+def _sole_user(tensor: torch.Tensor) -> bool:
+    """A storage that Python has looked at counts its Python object as a user too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+
+
 class Member:
     def __init__(
         self,
@@ -43,6 +69,7 @@ class Member:
         self.dtype = gradient_dtype(parameter)
         self.entry = Entry(Slot(shape, None, name), self.dtype, placed, marked, model_axes)
         self.shape, self.nbytes = local.shape, local.numel() * self.dtype.itemsize
+        self.plain = placed is None and marked is None and self.order is None
         self.holds_sum = True  # an existing `.grad` is no partial sum over model-parallel ranks
 
     def before_accumulation(self, new: torch.Tensor | None = None) -> None:
@@ -75,24 +102,23 @@ class Member:
         gradient, self.parameter.grad = self.parameter.grad, None
         return gradient
 
-    def localize(self, gradient: torch.Tensor | None, local: Local) -> None:
-        if gradient is not None:
+    def localize(self, local: Local, index: int) -> None:
+        if (gradient := local.tensors[index]) is not None:
             self.entry.check(gradient)
-        self.entry.localize(gradient, local)
-        if (tensor := local.tensors[-1]) is not None:
-            local.tensors[-1] = self._ordered(tensor)
+        self.entry.localize(local, index)
+        if (tensor := local.tensors[index]) is not None:
+            local.tensors[index] = self._ordered(tensor)
 
     def destination(self, gradient: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         """The tensor that becomes the local `.grad`, and the view of it that kernels write.
 
-        That is the gradient itself if nothing else uses its memory. Autograd may have taken over a
-        view of an activation's gradient, which backward has yet to read.
+        That is the gradient itself, unless it is `unwritable` in the parameter's memory order.
         """
         if (
             type(gradient) is torch.Tensor
             and gradient.layout is torch.strided
             and not (gradient.is_conj() or gradient.is_neg())
-            and torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2
+            and _sole_user(gradient)
             and (view := self._ordered(gradient)).is_contiguous()
         ):
             return gradient, view

@@ -87,8 +87,9 @@ class Replica(Engine):
         roster = Roster(self.model, self)
         for name, parameter, _ in roster.found:
             check_materialised(name, parameter, self.axis.device)
-        known = {id(attributes) for attributes in self._roster.attributes} if self._roster else ()
-        new = [item.parameter for item in roster.found if id(vars(item.parameter)) not in known]
+        new = [item.parameter for item in roster.found]
+        if self._roster is not None:
+            new = self._roster.strangers(new)
         self._replan(roster, [f"{len(new)} new parameters"])
         self._roster = roster
         self._broadcast([*new, *self._buffers(roster)])
@@ -203,9 +204,7 @@ class Replica(Engine):
             for batch in self.plan.batches:
                 batch.bucket.watch = None
         self.rounds, self._round_due, self._accumulating = self.rounds + 1, False, False
-        # NCCL connects to peers at their first use, and blocks the host meanwhile.
-        connecting = self.axis.backend == "nccl" and not self._ordered
-        self._round = Round(self, overlap=not connecting)
+        self._round = Round(self, self._ordered)
 
     def _end_backward(self) -> None:
         """Finishing blocks, so models in one backward finish in one order on every rank."""
@@ -250,9 +249,16 @@ class Replica(Engine):
     def check_idle(self) -> None:
         self._backward.check()
         if self._roster is not None and self._roster.stale():
-            known = {id(attributes) for attributes in self._roster.attributes}
-            if any(p.grad is not None and id(vars(p)) not in known for p in self.parameters()):
+            strangers = self._roster.strangers(self.parameters())
+            if any(parameter.grad is not None for parameter in strangers):
                 raise self._changed()
+
+    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Looking through the model is slow, and needless if all that is stepped is hooked."""
+        self._backward.check()
+        groups = optimizer.param_groups
+        if self._roster is not None and any(self._roster.strangers(g["params"]) for g in groups):
+            self.check_idle()
 
     def reset(self) -> None:
         with torch.no_grad():
@@ -305,8 +311,8 @@ def _on_gradient(replica: "weakref.ref[Replica]", parameter: nn.Parameter) -> No
         return
     if alive._backward.enter():
         alive._begin_round()
-    if alive._round is not None and (member := alive.plan.by_id.get(id(parameter))):
-        alive._round.arrive(member)
+    if alive._round is not None:
+        alive._round.arrive(parameter)
 
 
 def _before_accumulation(member: "weakref.ref[Member]", incoming: Any) -> None:

@@ -1,6 +1,7 @@
 """Which parameters a replicated model has now. Users change models after wrapping them."""
 
 import traceback
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,11 @@ class Roster:
         self._parameters = [item.parameter for item in self.found]
         self._with_buffers = [m for m in self.modules.values() if m._buffers]
         self._identity = self._identify()
-        self.attributes = [vars(item.parameter) for item in self.found]  # keeps their ids taken
+        self._attributes = {id(vars(p)): vars(p) for p in self._parameters}  # keeps the ids taken
+
+    def strangers(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        """Those of `parameters` that were not found, or have been swapped since."""
+        return [p for p in parameters if id(p.__dict__) not in self._attributes]
 
     def stale(self) -> bool:
         """Whether a module or parameter was added, removed or replaced. Quick."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardsync_kernels import twin
 
@@ -20,70 +21,92 @@ if TYPE_CHECKING:
 
 
 class Round:
-    def __init__(self, replica: "Replica", overlap: bool) -> None:
+    def __init__(self, replica: "Replica", ordered: bool) -> None:
+        """`ordered` is whether an earlier round has noted the order in which gradients come."""
         self._replica, self._plan = replica, replica.plan
         self._create_graph = torch.is_grad_enabled()
-        self._taken: dict[Member, torch.Tensor | None] = {}
         self.arrivals: dict[Member, None] = {}
+        self._taken: dict[Member, torch.Tensor | None] = {}  # until their bucket leaves
         self._again: set[Member] = set()  # reached twice, as under reentrant checkpointing
         self._waiting: Member | None = None
         self._missing = [len(batch.members) for batch in self._plan.batches]
-        self._flights: list[Flight | None] = []
+        self._flights: list[Flight | None] = []  # None once `.grad` has the result
+        self._present: list[bool] = []  # for the members of the buckets that have left
         self._shared: list[tuple[Member, torch.Tensor]] = []
         self._finishing = self._spoiled = False
-        self._sent_early = len(self._missing) if overlap else 0
-        if replica.lane.threaded and replica.hook is None:
-            # A change of thread does not pay for the last bucket, nor for a model that fits in one.
-            fits = self._plan.nbytes <= replica.bucket_bytes and replica.stepper is None
-            self._sent_early = 0 if fits else self._sent_early - 1
+        self._sent_early = self._count_early(ordered)
+        self._passive = ordered and not self._sent_early and replica.stepper is None
 
-    def arrive(self, member: Member) -> None:
+    def _count_early(self, ordered: bool) -> int:
+        """How many buckets may leave while backward runs."""
+        replica, count = self._replica, len(self._plan.batches)
+        # NCCL connects to peers at their first use, and blocks the host meanwhile.
+        if self._create_graph or (replica.axis.backend == "nccl" and not ordered):
+            return 0
+        if not replica.lane.threaded or replica.hook is not None:
+            return count
+        # A change of thread does not pay for the last bucket, nor for a model that fits in one.
+        fits = self._plan.nbytes <= replica.bucket_bytes and replica.stepper is None
+        return 0 if fits else max(count - 1, 0)
+
+    def arrive(self, parameter: nn.Parameter) -> None:
         if self._waiting is not None:
-            self._take_waiting()
-        parameter = member.parameter
+            self._after_hooks()
+        hooked = len(parameter._post_accumulate_grad_hooks) > 1
+        if self._passive and not hooked:
+            return
+        if (member := self._plan.by_id.get(id(parameter))) is None:
+            return
         if self._replica.stepper is not None and parameter.grad is not None:
             self._replica.stepper.admit([parameter])
+        again = member in self.arrivals
         self.arrivals[member] = None
-        if member in self._taken:
-            self._again.add(member)
-        elif self._create_graph or member.sparse:
+        if self._create_graph or member.sparse:
             return
-        elif len(parameter._post_accumulate_grad_hooks) > 1 and parameter.grad is not None:
+        if again and self._sent_early:
+            self._again.add(member)
+        elif hooked and parameter.grad is not None:
             self._waiting = member  # the user's hooks run after this one, and expect a `.grad`
-        elif self._sent_early > 0:
+        elif self._sent_early:
             self._take(member)
 
     def finish(self) -> None:
         if self._waiting is not None:
-            self._take_waiting()
+            self._after_hooks()
         self._finishing = True
         if self._create_graph:
             self._finish_differentiably()
             return
-        batches = self._plan.batches
+        replica, batches, sparse = self._replica, self._plan.batches, self._plan.sparse
+        flagged = replica.hook is None and not sparse
+        in_place = flagged and self._passive and replica.lane.threaded and not self._spoiled
         seconds = {member: member.take() for member in self._again}
-        for member in self._plan.members:
-            if member not in self._taken:
-                self._taken[member] = member.take()
-        while len(self._flights) < len(batches):
-            self._launch_next()
+        for batch in batches[len(self._flights) :]:
+            if in_place and batch.reduce_in_place():
+                self._flights.append(None)
+            else:
+                self._launch_next()
         pairs = list(zip(batches, self._flights))
-        for index, batch in enumerate(batches):
-            if any(member in seconds for member in batch.members):
-                pairs.append((batch, self._launch(index, [*map(seconds.get, batch.members)])))
+        for index in sorted({self._plan.batch_of[member] for member in seconds}):
+            gradients = [*map(seconds.get, batches[index].members)]
+            pairs.append((batches[index], self._launch(index, gradients)))
 
-        self._replica.lane.join()
+        replica.lane.join()
         results = [(batch.members, flight.result()) for batch, flight in pairs if flight]
-        results.append((self._plan.sparse, [*map(self._reduce_sparse, self._plan.sparse)]))
-        if self._replica.hook is not None or self._plan.sparse:
-            anywhere = self._present_anywhere(self._taken)
+        if not flagged:
+            rows = [member.take() for member in sparse]
+            results.append((sparse, [*map(self._reduce_sparse, sparse, rows)]))
+            anywhere = self._present_anywhere(
+                [*(member for batch in batches for member in batch.members), *sparse],
+                [*self._present, *(gradient is not None for gradient in rows)],
+            )
             results = [
                 (members, [g if anywhere[m] else None for m, g in zip(members, gradients)])
                 for members, gradients in results
             ]
         if not self._spoiled:
-            for members, gradients in results:
-                self._give(members, gradients)
+            for members, means in results:
+                self._give(members, means)
             self._restore_shared()
 
     def spoil(self) -> bool:
@@ -103,7 +126,7 @@ class Round:
                 )
         return True
 
-    def _take_waiting(self) -> None:
+    def _after_hooks(self) -> None:
         member, self._waiting = self._waiting, None
         assert member is not None
         if member.parameter.grad is None:
@@ -111,7 +134,8 @@ class Round:
                 f"a post-accumulate-grad hook removed the gradient of {member.name} before it was "
                 "reduced. To step during backward, use shardsync.step_in_backward."
             )
-        self._take(member)
+        if self._sent_early:
+            self._take(member)
 
     def _take(self, member: Member) -> None:
         self._taken[member] = member.take()
@@ -133,14 +157,13 @@ class Round:
 
     def _launch_next(self) -> None:
         index = len(self._flights)
-        members = self._plan.batches[index].members
-        gradients = [self._taken[member] for member in members]
+        members, taken = self._plan.batches[index].members, self._taken
+        gradients = [taken.pop(member) if member in taken else member.take() for member in members]
+        self._present += [gradient is not None for gradient in gradients]
         flight = self._launch(index, gradients)
         self._flights.append(flight)
         if flight.shared and self._replica.stepper is None:
             self._shared += [(members[i], gradient) for i, gradient in flight.shared.items()]
-        for member, gradient in zip(members, gradients):
-            self._taken[member] = None if gradient is None else _SENT
 
     def _launch(self, index: int, gradients: Gradients) -> Flight:
         replica, batch = self._replica, self._plan.batches[index]
@@ -174,9 +197,9 @@ class Round:
             if mean is not None:
                 member.parameter.grad = original.copy_(mean)
 
-    def _reduce_sparse(self, member: Member) -> torch.Tensor:
+    def _reduce_sparse(self, member: Member, local: torch.Tensor | None) -> torch.Tensor:
         replica, plan = self._replica, self._plan
-        gradient = as_sparse(self._taken[member], member.parameter)
+        gradient = as_sparse(local, member.parameter)
         if replica.policy.watch:
             plan.sparse_watch[member] = twin.holds_nonfinite(gradient.values())
         if replica.hook is None:
@@ -187,10 +210,9 @@ class Round:
         bucket = GradBucket(index, gradient, [member], last=member is plan.sparse[-1])
         return replica.hook.wait(replica.hook.call(bucket), gradient)
 
-    def _present_anywhere(self, taken: dict[Member, torch.Tensor | None]) -> dict[Member, bool]:
+    def _present_anywhere(self, members: list[Member], here: list[bool]) -> dict[Member, bool]:
         """For reductions that carry no flags."""
-        members, replica = self._plan.members, self._replica
-        here = [taken[member] is not None for member in members]
+        replica = self._replica
         flags = torch.tensor(here, dtype=torch.uint8).to(replica.axis.device, non_blocking=True)
         marked = {axis: None for member in members for axis in member.entry.marked}
         for axis in (replica.axis, *marked):
@@ -206,12 +228,9 @@ class Round:
             )
         with torch.enable_grad():
             taken = [member.take() for member in members]
-            anywhere = self._present_anywhere(dict(zip(members, taken)))
+            anywhere = self._present_anywhere(members, [g is not None for g in taken])
             used = [(m, m.resolve_now(g).to_dense()) for m, g in zip(members, taken) if anywhere[m]]
             context = Context(replica.policy, Scratch(replica.axis.device), f"{replica.rounds}")
             means = differentiable_mean([g for _, g in used], context, replica.second_order_axis)
             for (member, _), mean in zip(used, means):
                 member.give(mean if member.order is None else member.empty().copy_(mean))
-
-
-_SENT = torch.empty(0)  # in place of a gradient that has left, so that its memory can be freed

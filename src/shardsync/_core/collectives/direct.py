@@ -1,4 +1,4 @@
-"""`exchange` for large buckets in host memory, with the same bits and fewer copies.
+"""`exchange` for buckets in host memory, with the same bits and fewer copies.
 
 On the CPU, copying a gradient into a bucket costs over half as much as sending it. So large tensors
 go point to point from where they lie, only the small ones are packed, and a rank's own slice is
@@ -24,6 +24,24 @@ MIN_MESSAGE_BYTES = 256 * 1024  # below this, a message of its own costs more th
 Parts = Sequence[torch.Tensor]  # one for each rank
 
 
+def _large(request: Request) -> list[int]:
+    """The slots of which each rank's part is one piece of memory, and worth a message."""
+    least = MIN_MESSAGE_BYTES * request.axis.size // request.first.itemsize
+    return [
+        index
+        for index, (shape, dim, _) in enumerate(request.slots)
+        if math.prod(shape) >= least
+        and (request.gathers or (dim is not None and math.prod(shape[:dim]) == 1))
+    ]
+
+
+def worthwhile(request: Request) -> bool:
+    """Point-to-point messages cost gloo more than an all-to-all, so most bytes must gain."""
+    sizes = [math.prod(slot.shape) * request.first.itemsize for slot in request.slots]
+    large = sum(sizes[index] for index in _large(request))
+    return sum(sizes) >= MIN_BUCKET_BYTES and 2 * large >= sum(sizes)
+
+
 class _Packed(NamedTuple):
     rows: torch.Tensor
     large: list[torch.Tensor]
@@ -35,12 +53,8 @@ class _Direct(Collective):
         world = self.axis.size
         self.wire, self.summed = Wire(request.first), request.summed
         self.whole = plan(request.slots, 1 if request.gathers else world, self.wire)
-        self.large: list[int] = []
-        self.small: list[int] = []
-        for index, (slot, geometry) in enumerate(zip(request.slots, self.whole.geometry)):
-            in_one_piece = request.gathers or (slot.dim is not None and geometry.outer == 1)
-            size = math.prod(slot.shape) * request.first.itemsize // world
-            (self.large if in_one_piece and size >= MIN_MESSAGE_BYTES else self.small).append(index)
+        self.large = _large(request)
+        self.small = sorted(set(range(len(request.slots))).difference(self.large))
         slots = [request.slots[index] for index in self.small] or [Slot((0,))]
         parts = world if request.gathers else 1
         self.layout = plan(slots, self.whole.world, self.wire, parts=parts)
@@ -49,7 +63,7 @@ class _Direct(Collective):
     def pack(
         self, tensors: Sequence[torch.Tensor | None], watch: torch.Tensor | None = None
     ) -> _Packed:
-        self._check(tensors)
+        self.whole.check(tensors)
         rows = super().pack([tensors[index] for index in self.small] or [None])
         large = []
         for index in self.large:
@@ -62,10 +76,6 @@ class _Direct(Collective):
             for index, tensor in zip(self.large + self.small, seen):
                 watch[index] |= twin.holds_nonfinite(tensor)
         return _Packed(rows, large)
-
-    def _check(self, tensors: Sequence[torch.Tensor | None], rank: int | None = None) -> None:
-        if self.large:  # the kernels check the rest
-            self.whole.check(tensors, rank)
 
     def _scatter(self, sent: Sequence[Parts]) -> list[list[torch.Tensor]]:
         """For each tensor, every rank's part for this rank. Its own is not copied."""
@@ -110,7 +120,7 @@ class DirectReduceScatter(_Direct):
         divisor: float,
     ) -> None:
         rank = self.axis.rank
-        self._check(targets, rank)
+        self.whole.check(targets, rank)
         sent = [flat.split(lengths) for flat, lengths in zip(packed.large, self.lengths)]
         *received, rows = self._scatter([*sent, packed.rows.unbind()])
         with stage("reduce"):
@@ -131,8 +141,6 @@ class DirectAllReduce(_Direct):
         world = self.axis.size
         sizes = [*(self.whole.counts[index] for index in self.large), self.layout.size]
         self.lengths = [_lengths(size, -(-size // world), world) for size in sizes]
-        # Two ranks send as many bytes by swapping their rows whole, and wait once instead of twice.
-        self.swaps = world == 2 and not self.large and self.wire.dtype == self.summed
 
     def finish(
         self,
@@ -142,15 +150,8 @@ class DirectAllReduce(_Direct):
         divisor: float,
     ) -> None:
         rank, world = self.axis.rank, self.axis.size
-        self._check(targets, rank)
+        self.whole.check(targets, rank)
         flats = [*packed.large, packed.rows.view(-1)]
-        if self.swaps:
-            (sources,) = self._scatter([flats * 2])
-            with stage("reduce"):
-                twin.sum_into(flats[0], sources, divisor)
-            with stage("unpack"):
-                twin.unpack(self.layout, flats[0], self.wire, targets, accumulate)
-            return
         sent = [flat.split(lengths) for flat, lengths in zip(flats, self.lengths)]
         received = self._scatter(sent)
 
@@ -180,3 +181,31 @@ class DirectAllReduce(_Direct):
         scattered = sum(lengths[peer] for lengths in self.lengths for peer in self.peers)
         gathered = len(self.peers) * sum(lengths[self.axis.rank] for lengths in self.lengths)
         return self.wire.nbytes(scattered) + gathered * self.summed.itemsize
+
+
+class Swap(Collective):
+    """An all-reduce on two ranks. Whole rows are as many bytes as two halves, and one message."""
+
+    def __init__(self, context: Context, request: Request, choice: Choice) -> None:
+        super().__init__(context, request, choice)
+        self.wire = Wire(request.first)
+        self.layout = plan(request.slots, 1, self.wire)
+
+    def finish(
+        self,
+        packed: torch.Tensor,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        divisor: float,
+    ) -> None:
+        received = self._take("receive", 1, self.layout.size, self.wire)
+        with stage("send", self.axis.name):
+            self.axis.swap(packed, received)
+        own, other = packed[0], received[0]
+        with stage("reduce"):
+            twin.sum_into(own, [other, own] if self.axis.rank else [own, other], divisor)
+        with stage("unpack"):
+            twin.unpack(self.layout, own, self.wire, targets, accumulate)
+
+    def bytes_sent(self) -> int:
+        return self.wire.nbytes(self.layout.size)

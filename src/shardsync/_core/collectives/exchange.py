@@ -151,9 +151,14 @@ class AllReduce(_Exchange):
             kernels.unpack(layout, row, self.summed_wire, targets, accumulate)
 
     def _gather(self, row: torch.Tensor, hop: Hop, name: str) -> torch.Tensor:
-        received = self.context.scratch.take(name, (hop.size, row.numel()), row.dtype)
+        take, shape = self.context.scratch.take, (hop.size, row.numel())
         with stage("send", self.axis.name):
-            self.axis.gather(row, received, hop.members)
+            if hop.members is None and self.axis.backend == "gloo":
+                # `gather` would allocate these copies, while a buffer lies idle.
+                copies = take("receive", shape, row.dtype).copy_(row)
+                self.axis.exchange(copies, received := take("send", shape, row.dtype))
+            else:
+                self.axis.gather(row, received := take(name, shape, row.dtype), hop.members)
         return received
 
     def bytes_sent(self) -> int:

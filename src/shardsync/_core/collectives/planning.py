@@ -49,8 +49,10 @@ def plan_collective(context: Context, request: Request) -> Collective:
         and axis.backend == "gloo"
         and not context.scratch.on_streams
         and axis.size <= topology.MAX_PEERS
-        and load.elements * load.first >= direct.MIN_BUCKET_BYTES
     ):
-        kind = direct.DirectAllReduce if request.gathers else direct.DirectReduceScatter
-        return kind(context, request, choice)
+        if direct.worthwhile(request):
+            kind = direct.DirectAllReduce if request.gathers else direct.DirectReduceScatter
+            return kind(context, request, choice)
+        if request.gathers and axis.size == 2 and request.first == request.summed:
+            return direct.Swap(context, request, choice)
     return (AllReduce if request.gathers else ReduceScatter)(context, request, choice, narrow)
