@@ -54,8 +54,13 @@ def race(contenders: dict[str, Contender], repeats: int, device: str) -> dict[st
     rows = {}
     for name, samples in zip(names, (1e3 * seconds[:, warm_up:]).tolist()):
         low, median, high = statistics.quantiles(samples, n=4)
-        rows[name] = {"ms": median, "q1": low, "q3": high}
+        rows[name] = {"ms": median, "q1": low, "q3": high, "turns": samples}
     return rows
+
+
+def speedup(row: Row, peer: Row) -> float:
+    """The median over turns of the peer's time divided by this one's, which drift leaves alone."""
+    return statistics.median(theirs / ours for ours, theirs in zip(row["turns"], peer["turns"]))
 
 
 def _time(run: Callable[[], Any], device: str, alone: bool) -> float:
@@ -78,7 +83,7 @@ def _time(run: Callable[[], Any], device: str, alone: bool) -> float:
 def beside(case: str, results: dict[str, Row], peer: str = "stock") -> list[Row]:
     """One row for each contender, with its speed as a multiple of `peer`'s."""
     return [
-        {"case": case, "contender": name, **row, f"x {peer}": results[peer]["ms"] / row["ms"]}
+        {"case": case, "contender": name, **row, f"x {peer}": speedup(row, results[peer])}
         for name, row in results.items()
     ]
 
@@ -111,7 +116,7 @@ def report(name: str, rows: list[Row], arguments: argparse.Namespace) -> bool:
     where = environment(arguments.device)
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / f"{name}.json").write_text(json.dumps({**where, "rows": rows}, indent=1))
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = list(dict.fromkeys(key for row in rows for key in row if key != "turns"))
     cells = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     print(f"\n{name}: " + ", ".join(f"{key} {value}" for key, value in where.items()))

@@ -3,8 +3,12 @@
 Tensors are tiny and nothing is sent, so what is left is Python and dispatch.
 """
 
+import contextlib
 import functools
+import importlib.util
 import time
+from collections.abc import Iterator
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,9 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardsync
+from shardsync._core import context
 from shardsync._core.axis import Axis
 from shardsync._core.collectives import Request, plan_collective
-from shardsync._core.context import Context, Scratch
 from shardsync._core.topology import Hosts
 from shardsync_kernels import Slot
 
@@ -31,15 +35,37 @@ CASES = [
 ]
 
 
+@contextlib.contextmanager
+def as_on_a_gpu(device: str) -> Iterator[None]:
+    """On the CPU, models planned in here allocate as on a GPU, and launch on a stand-in driver."""
+    if device != "cpu":
+        yield
+        return
+    import triton
+
+    from shardsync_kernels import fused
+
+    from .driver import Driver
+
+    triton.runtime.driver.set_active(Driver("sm_90"))
+    with mock.patch.multiple(context, select_kernels=lambda *_: fused, has_streams=lambda _: True):
+        yield
+
+
 def per_bucket(device: str, repeats: int) -> list[harness.Row]:
     dist.init_process_group("fake", rank=0, world_size=16, store=FakeStore())
     mesh, rows = init_device_mesh(device, (8, 2), mesh_dim_names=("dp", "tp")), []
-    policies = {name: shardsync.ReducePolicy(name) for name in ("exchange", "native")}
     for case in CASES:
-        contenders = {
-            name: functools.partial(backward_of, build(case, device, mesh, reduce))
-            for name, reduce in {"stock": None, **policies}.items()
-        }
+        models = {"stock": build(case, device, mesh, None)}
+        for algorithm in ("exchange", "native"):
+            policy = shardsync.ReducePolicy(algorithm, kernels="torch")
+            models[f"{algorithm}, torch"] = build(case, device, mesh, policy)
+            if importlib.util.find_spec("triton"):
+                with as_on_a_gpu(device):
+                    model = build(case, device, mesh, shardsync.ReducePolicy(algorithm))
+                    backward_of(model)()
+                models[f"{algorithm}, Triton"] = model
+        contenders = {name: functools.partial(backward_of, model) for name, model in models.items()}
         rows += harness.beside(case.name, harness.race(contenders, repeats, "cpu"))
     dist.destroy_process_group()
     return rows
@@ -49,12 +75,15 @@ def planning(algorithm: str) -> harness.Row:
     """A Llama-3 70B block on 512 hosts of 8 ranks."""
     dist.init_process_group("fake", rank=0, world_size=4096, store=FakeStore())
     cpu, slots = torch.device("cpu"), [Slot(s, 0) for s in llama_block(8192, 28672, 1024)]
-    context, samples = Context(shardsync.ReducePolicy(algorithm), Scratch(cpu), ""), []
+    shared, samples = (
+        context.Context(shardsync.ReducePolicy(algorithm), context.Scratch(cpu), ""),
+        [],
+    )
     for _ in range(9):
         start = time.perf_counter()
         axis = Axis("dp", dist.group.WORLD, cpu)
         axis.hosts = Hosts([rank // 8 for rank in range(4096)])
-        plan_collective(context, Request(axis, slots, False, torch.bfloat16, torch.float32))
+        plan_collective(shared, Request(axis, slots, False, torch.bfloat16, torch.float32))
         samples.append(1e3 * (time.perf_counter() - start))
     dist.destroy_process_group()
     low, median, high = sorted(samples)[2:7:2]

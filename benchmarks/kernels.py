@@ -100,7 +100,7 @@ def compare(device: str, repeats: int) -> list[harness.Row]:
                 results = measure(runs, repeats, device)
                 ours = results["shardsync"]
                 ratios = {
-                    f"x {peer}": results[peer]["ms"] / ours["ms"] for peer in ("stock", "copy")
+                    f"x {peer}": harness.speedup(ours, results[peer]) for peer in ("stock", "copy")
                 }
                 rows.append({"bucket": name, "ranks": world, "kernel": kernel, **ours, **ratios})
     return rows
@@ -115,7 +115,7 @@ def sweep(repeats: int) -> list[harness.Row]:
             results = measure(runs[kernel], repeats, "cuda")
             ours = results["shardsync"]
             setting = {"kernel": kernel, "block": tuning.block, "warps": tuning.warps}
-            rows.append({**setting, **ours, "x copy": results["copy"]["ms"] / ours["ms"]})
+            rows.append({**setting, **ours, "x copy": harness.speedup(ours, results["copy"])})
     for kernel in runs:
         min((row for row in rows if row["kernel"] == kernel), key=lambda row: row["ms"])["best"] = (
             "*"

@@ -4,9 +4,10 @@ A torch operation costs microseconds however small its tensor, so for small tens
 views and indices are made once, and a step takes a few operations for the whole bucket.
 """
 
+import collections
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +15,19 @@ import torch
 from .layout import Layout
 
 _SMALL = 4096  # mean elements in a tensor, up to which a gather beats a copy for each tensor
-_local = threading.local()
+
+
+class _Spares(threading.local):
+    def __init__(self) -> None:
+        self.by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+
+
+_spares = _Spares()
 
 
 def fill_rows(layout: Layout, tensors: Sequence[torch.Tensor | None], rows: torch.Tensor) -> None:
     """Write each rank's shards and their padding to its row."""
-    quick = rows.is_cpu and not any(tensor is None for tensor in tensors)
+    quick = rows.is_cpu and type(None) not in map(type, tensors)
     if quick and layout.world == 1:
         row = rows.view(-1)
         row.index_fill_(0, _padding(layout), 0)
@@ -55,22 +63,40 @@ def spare_row(layout: Layout, dtype: torch.dtype, device: torch.device) -> torch
     """Room for a row until this thread's next call; on the CPU always the same, so views last."""
     if device.type != "cpu":
         return torch.empty(layout.size, dtype=dtype, device=device)
-    spares: dict[Any, torch.Tensor] = vars(_local)
-    spare = spares.get(dtype)
-    if spare is None or spare.numel() < layout.size:
-        spare = spares[dtype] = torch.empty(layout.size, dtype=dtype, device=device)
-    return spare[: layout.size]
+    by_size: dict[int, torch.Tensor] = _spares.by_dtype[dtype]
+    if layout.size not in by_size:
+        if layout.size > max(by_size, default=0):
+            by_size.clear()
+            by_size[layout.size] = torch.empty(layout.size, dtype=dtype, device=device)
+        else:
+            by_size[layout.size] = by_size[max(by_size)][: layout.size]
+    return by_size[layout.size]
 
 
-def _views(layout: Layout, row: torch.Tensor, rank: int | None) -> list[torch.Tensor]:
+def each_row(layout: Layout, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    return _kept(layout, rows.shape, rows, rows.unbind)
+
+
+def _views(layout: Layout, row: torch.Tensor, rank: int | None) -> Sequence[torch.Tensor]:
     """`rank`'s slots of a row to read from, or with `None` those of the one row to write to."""
-    key, address = ("views", rank, row.dtype), row.data_ptr()
+
+    def cut() -> list[torch.Tensor]:
+        flat, places = row.view(-1), zip(layout.offsets, layout.shard_shapes(rank or 0))
+        return [flat[offset : offset + shape.numel()].view(shape) for offset, shape in places]
+
+    return _kept(layout, rank, row, cut)
+
+
+def _kept(
+    layout: Layout, name: Any, buffer: torch.Tensor, cut: Callable[[], Sequence[torch.Tensor]]
+) -> Sequence[torch.Tensor]:
+    """The views of `buffer` that `cut` makes."""
+    key, address = ("views", name, buffer.dtype), buffer.data_ptr()
     known, views = layout.cache.get(key, (None, None))
     if known != address or views is None:
-        places = zip(layout.offsets, layout.shard_shapes(rank or 0))
-        views = [row[offset : offset + shape.numel()].view(shape) for offset, shape in places]
+        views = cut()
         # Keeping views keeps their memory, so wait until it proves to be a reused buffer.
-        layout.cache[key] = address, views if row.is_cpu and known == address else None
+        layout.cache[key] = address, views if buffer.is_cpu and known == address else None
     return views
 
 
@@ -87,8 +113,9 @@ def _sources(layout: Layout) -> torch.Tensor:
     if "sources" not in layout.cache:
         sizes = [shape.numel() for shape in layout.shapes]
         indices = torch.arange(1, 1 + sum(sizes), dtype=torch.int32, device="cpu")
-        layout.cache["sources"] = torch.cat(_columns(layout, indices.split(sizes), indices), 1)
-    return layout.cache["sources"].view(-1)
+        columns = _columns(layout, indices.split(sizes), indices)
+        layout.cache["sources"] = torch.cat(columns, dim=1).view(-1)
+    return layout.cache["sources"]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -59,14 +59,18 @@ def reduce(
 ) -> None:
     """Sum `rows` in order, divide, and write or add `rank`'s shards to `targets`."""
     layout.check(targets, rank)
-    sources = _decoded(rows, wire)
+    each = arrange.each_row(layout, rows) if isinstance(rows, torch.Tensor) else rows
+    sources = _decoded(each, wire)
     if sources[0].is_cpu and layout.size > len(targets) * _CPU_PIECE // 8:
         for offset, target, add in zip(layout.offsets, targets, accumulate):
             end = offset + target.numel()
             sum_into(target.view(-1), [source[offset:end] for source in sources], divisor, add)
         return
     total = arrange.spare_row(layout, wire.sum_dtype, sources[0].device)
-    sum_into(total, sources, divisor)
+    if layout.size > _CPU_PIECE:
+        sum_into(total, sources, divisor)
+    else:
+        _sum(total, sources, divisor, False, total, None)
     arrange.fill_targets(layout, total, targets, accumulate, rank)
 
 
@@ -80,7 +84,7 @@ def relay(
     key: int = 0,
 ) -> None:
     """Sum `rows` in order, divide, and store the result as one row for the next hop."""
-    sources = _decoded(rows, wire)
+    sources = _decoded(rows.unbind(), wire)
     if out_wire.narrow:
         total = torch.empty_like(sources[0], dtype=wire.sum_dtype)
         sum_into(total, sources, divisor)
@@ -143,9 +147,8 @@ def _scalar(value: float, dtype: torch.dtype) -> torch.Tensor:
     return torch.full((), value, dtype=dtype, device="cpu")
 
 
-def _decoded(rows: torch.Tensor | Sequence[torch.Tensor], wire: Wire) -> Sequence[torch.Tensor]:
-    each = rows.unbind() if isinstance(rows, torch.Tensor) else rows
-    return [codec.decode(row, wire) for row in each] if wire.coded else each
+def _decoded(rows: Sequence[torch.Tensor], wire: Wire) -> Sequence[torch.Tensor]:
+    return [codec.decode(row, wire) for row in rows] if wire.coded else rows
 
 
 def _sum(
@@ -164,8 +167,7 @@ def _sum(
         rest = sources[1:]
     for source in rest:
         # The CPU would allocate a widened copy for each mixed-dtype addition.
-        same = source.dtype == total.dtype
-        total.add_(source if same or widened is None else widened.copy_(source))
+        total.add_(source if widened is None else widened.copy_(source))
     if divisor != 1:
         if math.frexp(divisor)[0] == 0.5:
             total.mul_(_scalar(1 / divisor, total.dtype))  # exact, and quicker

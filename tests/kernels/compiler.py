@@ -8,21 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks.driver import TARGETS, Driver
 from shardsync_kernels import Slot, Wire, fused, plan
 from shardsync_kernels.fused import launch
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
 WIRES = {
     "fp32": Wire(torch.float32),
     "bf16": Wire(torch.bfloat16),
@@ -33,39 +26,13 @@ WIRES = {
 }
 
 
-class Driver:
-    """Records launches instead of making them."""
-
-    def __init__(self, name):
-        self.name, self.launched, self.binaries = name, [], {}
-        self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 65536},
-            load_binary=self.load_binary,
-            unload_module=lambda module: None,
-        )
-
-    def get_current_target(self):
-        return TARGETS[self.name]
-
-    def get_current_device(self):
-        return self.name
-
-    def get_current_stream(self, device):
-        return 0
-
-    def load_binary(self, name, binary, shared, device):
-        return object(), binary, 0, 0, 1024
-
-    def launcher_cls(self, source, metadata):
-        return lambda *args: self.launched.append(metadata.hash)
-
-    def kernel(self, digest):
-        kernels = (fused.packing.pack_kernel, fused.reducing.reduce_kernel)
-        for function in (*kernels, fused.reducing.relay_kernel):
-            for kernel in function.device_caches[self.name][0].values():
-                if kernel.metadata.hash == digest:
-                    return kernel
-        raise KeyError(digest)
+def compiled(target, digest):
+    kernels = (fused.packing.pack_kernel, fused.reducing.reduce_kernel)
+    for function in (*kernels, fused.reducing.relay_kernel):
+        for kernel in function.device_caches[target][0].values():
+            if kernel.metadata.hash == digest:
+                return kernel
+    raise KeyError(digest)
 
 
 def inspect(kernel):
@@ -138,7 +105,7 @@ def report(target, wires, tensors=9, world=4, names=None):
             for step in steps:
                 step[name]()
             results[f"{name}/{wire}"] = {
-                **inspect(driver.kernel(driver.launched[0])),
+                **inspect(compiled(target, driver.launched[0])),
                 "launches": len(driver.launched) / len(steps),
                 "variants": len(set(driver.launched)),
             }

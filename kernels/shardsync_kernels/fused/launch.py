@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.compiler import CompiledKernel
 
 from ..layout import Layout
 from ..wire import Wire
@@ -17,6 +18,7 @@ from ..wire import Wire
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 KINDS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # 0 is a missing tensor
+MAX_ROWS = 65_535  # CUDA's limit on a grid's second dimension
 GROUP = 16  # addresses are padded to a multiple of this, so that few lengths are ever compiled
 
 # An address travels in a word that is odd and needs 64 bits, so Triton specialises all words alike:
@@ -34,25 +36,25 @@ class Tuning:
     # Without a register limit of ours, ptxas aims lower and at times spills to get there.
     registers: int | None = 168
     tensors: int = 4032  # in one launch: NVIDIA allows 32,764 bytes of kernel arguments
+    shortcut: bool = True  # past Triton's dispatch, in `start`
 
 
 def default_tuning(amd: bool) -> Tuning:
-    """AMD's warps are twice as wide, and its kernel arguments are kept within 4 KB."""
-    return Tuning(warps=2, registers=None, tensors=448) if amd else Tuning()
+    """AMD has warps twice as wide, 4 KB for arguments, and variants by the size of a buffer."""
+    return Tuning(warps=2, registers=None, tensors=448, shortcut=False) if amd else Tuning()
 
 
 tuning = default_tuning(amd=torch.version.hip is not None)
 
 
 def supported(tensors: Sequence[torch.Tensor | None], *wires: Wire) -> bool:
-    return all(wire.coded or wire.dtype in KINDS for wire in wires) and all(
-        tensor is None or tensor.dtype in KINDS for tensor in tensors
-    )
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    return dtypes.union([wire.dtype for wire in wires if not wire.coded]) <= KINDS.keys()
 
 
 def words(tensors: Sequence[torch.Tensor | None], accumulate: Sequence[bool] = ()) -> list[int]:
     tagged = [_MISSING if t is None else _TAGS[t.dtype] | t.data_ptr() << 4 for t in tensors]
-    return [word | add << 1 for word, add in zip(tagged, accumulate)] if accumulate else tagged
+    return [word | add << 1 for word, add in zip(tagged, accumulate)] if any(accumulate) else tagged
 
 
 def check_rows(rows: torch.Tensor, wire: Wire, values: int) -> None:
@@ -68,18 +70,40 @@ def check_rows(rows: torch.Tensor, wire: Wire, values: int) -> None:
 
 def block_for(*wires: Wire) -> int:
     """int4 needs twice the elements in each thread to fill a 128-bit access."""
-    return tuning.block * (2 if any(wire.narrow == 4 for wire in wires) else 1)
+    return tuning.block * (2 if 4 in [wire.narrow for wire in wires] else 1)
 
 
-def options(block: int) -> dict[str, Any]:
-    return {
-        "BLOCK": block,
-        # The interpreter's bf16 casts are wrong, so there they are done on the bits.
-        "SOFT_BF16": INTERPRETED,
-        "num_warps": tuning.warps,
-        "enable_fp_fusion": False,  # a fused multiply-add would not give torch's bits
-        **({"maxnreg": tuning.registers} if tuning.registers else {}),
-    }
+_compiled: dict[Any, Any] = {}
+
+
+def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *constants: int) -> None:
+    """Launch `kernel(*arguments, *constants, SOFT_BF16)`.
+
+    Triton's dispatch takes as long as the rest of a small bucket's work, so each variant goes
+    through it once. No kernel here is specialised on a number's value, or on a word's.
+    """
+    # The interpreter's bf16 casts are wrong, so there they are done on the bits.
+    everything = (*arguments, *constants, INTERPRETED)
+    variant = None
+    if tuning.shortcut and not INTERPRETED:
+        device = triton.runtime.driver.active.get_current_device()
+        settings = (id(kernel), device, tuning.warps, tuning.registers)
+        variant = (*settings, *constants, *map(_signature, arguments))
+        if variant in _compiled:
+            _compiled[variant][(*grid, 1)](*everything)
+            return
+    options = {"maxnreg": tuning.registers} if tuning.registers else {}
+    # A fused multiply-add would not give torch's bits.
+    compiled = kernel[grid](*everything, num_warps=tuning.warps, enable_fp_fusion=False, **options)
+    if variant is not None and isinstance(compiled, CompiledKernel):
+        _compiled[variant] = compiled
+
+
+def _signature(argument: Any) -> Any:
+    kind = type(argument)
+    if kind is int or kind is float or argument is None:
+        return kind
+    return len(argument) if kind is tuple else (argument.dtype, argument.data_ptr() % 16)
 
 
 def launches(

@@ -106,7 +106,7 @@ def pack(
     key: int = 0,
     watch: torch.Tensor | None = None,
 ) -> None:
-    if not launch.supported(tensors, wire):
+    if not launch.supported(tensors, wire) or layout.world > launch.MAX_ROWS:
         twin.pack(layout, tensors, out, wire, scale=scale, order=order, key=key, watch=watch)
         return
     layout.check(tensors)
@@ -115,7 +115,5 @@ def pack(
     table = None if order is None else index_table(order, out.device)
     block = launch.block_for(wire)
     for count, leading in launch.launches(layout, launch.words(dense), block, out.device):
-        pack_kernel[count, layout.world](
-            *leading, out, layout.size, table, watch, float(scale), key, wire.narrow,
-            **launch.options(block),
-        )  # fmt: skip
+        arguments = (*leading, out, layout.size, table, watch, float(scale), key)
+        launch.start(pack_kernel, (count, layout.world), arguments, wire.narrow, block)

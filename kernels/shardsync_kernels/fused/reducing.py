@@ -127,14 +127,12 @@ def relay(
     if not launch.supported((), wire, out_wire):
         twin.relay(rows, wire, out, out_wire, divisor=divisor, key=key)
         return
-    size = out_wire.values(out.numel())
-    launch.check_rows(rows, wire, len(rows) * size)
+    size, sources = out_wire.values(out.numel()), rows.shape[0]
+    launch.check_rows(rows, wire, sources * size)
     launch.check_rows(out, out_wire, size)
     block = launch.block_for(wire, out_wire)
-    relay_kernel[triton.cdiv(size, block),](
-        rows, out, size, float(divisor), key, len(rows), wire.narrow, out_wire.narrow,
-        **launch.options(block),
-    )  # fmt: skip
+    grid, arguments = (-(-size // block), 1), (rows, out, size, float(divisor), key)
+    launch.start(relay_kernel, grid, arguments, sources, wire.narrow, out_wire.narrow, block)
 
 
 def _to_tensors(
@@ -148,12 +146,11 @@ def _to_tensors(
     scale: float,
 ) -> None:
     layout.check(targets, rank)
-    launch.check_rows(rows, wire, len(rows) * layout.size)
-    if not all(target.is_contiguous() for target in targets):
+    sources = rows.shape[0]
+    launch.check_rows(rows, wire, sources * layout.size)
+    if not all(map(torch.Tensor.is_contiguous, targets)):
         raise ValueError("the targets of a bucket must be contiguous")
     block, words = launch.block_for(wire), launch.words(targets, accumulate)
     for count, leading in launch.launches(layout, words, block, rows.device):
-        reduce_kernel[count,](
-            *leading, rows, layout.size, rank, float(divisor), float(scale), len(rows), wire.narrow,
-            **launch.options(block),
-        )  # fmt: skip
+        arguments = (*leading, rows, layout.size, rank, float(divisor), float(scale))
+        launch.start(reduce_kernel, (count, 1), arguments, sources, wire.narrow, block)

@@ -17,6 +17,21 @@ reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 Messages = Sequence[tuple[torch.Tensor, int]]  # each with the peer's rank on the axis
 _TAG = 0x5353  # apart from the user's own sends on the same group
+_ALL_TO_ALL = (
+    "all_to_all_single" if hasattr(dist.ProcessGroup, "all_to_all_single") else "alltoall_base"
+)
+_BLOCKING: Any = dist.distributed_c10d.AllToAllOptions()
+_BLOCKING.asyncOp = False  # NCCL then runs on the current stream
+
+
+def _all_to_all(
+    group: dist.ProcessGroup, send: torch.Tensor, receive: torch.Tensor, splits: list[int]
+) -> None:
+    """`dist.all_to_all_single` without its argument checks, which cost more than the call."""
+    if send.is_complex():
+        send, receive = torch.view_as_real(send), torch.view_as_real(receive)
+    if (work := getattr(group, _ALL_TO_ALL)(receive, send, splits, splits, _BLOCKING)) is not None:
+        work.wait()
 
 
 class Axis:
@@ -46,11 +61,11 @@ class Axis:
         self, send: torch.Tensor, receive: torch.Tensor, members: Sequence[int] | None = None
     ) -> None:
         """Send row `i` to member `i`, and receive row `i` from it. By default all are members."""
+        if members is None and self.size <= topology.MAX_PEERS:
+            _all_to_all(self.group, send.contiguous(), receive, [])
+            return
         if send.is_complex():
             send, receive = torch.view_as_real(send), torch.view_as_real(receive)
-        if members is None and self.size <= topology.MAX_PEERS:
-            dist.all_to_all_single(receive, send.contiguous(), group=self.group)
-            return
         # An all-to-all with empty splits will not do: NCCL would still message every rank.
         members = members or range(self.size)
         count, mine = len(members), members.index(self.rank)
@@ -75,8 +90,7 @@ class Axis:
 
     def swap(self, send: torch.Tensor, receive: torch.Tensor) -> None:
         """Trade one row with the other of two ranks."""
-        rows = [self.rank, 1 - self.rank]
-        dist.all_to_all_single(receive, send, rows, rows, group=self.group)
+        _all_to_all(self.group, send, receive, [self.rank, 1 - self.rank])
 
     def transfer(self, sends: Messages, receives: Messages) -> None:
         """Point-to-point messages, all at once. Between two ranks they are matched in order."""

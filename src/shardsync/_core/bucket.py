@@ -146,8 +146,9 @@ class Bucket:
             message = self._pack_after_early_steps(packed, packed.unpacked)
         adds = carry is not None
         if carry is None:
-            empty = packed.flags.new_empty
-            carry = {i: empty(self.shapes[i], dtype=self.wide) for i in self._last_stage}
+            carry, device = {}, self.context.device
+            for index in self._last_stage:
+                carry[index] = torch.empty(self.shapes[index], dtype=self.wide, device=device)
         spare = [packed.flags] * (len(self._slots) - len(targets))  # all replaced from `carry`
         outputs, adding = [*targets, *spare], [*accumulate, *[False] * len(spare)]
         for index, tensor in carry.items():

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-_NOTHING = contextlib.nullcontext()
+NOTHING = contextlib.nullcontext()
 
 
 def stage(name: str, label: str = "") -> Any:
     if not torch.autograd.profiler._is_profiler_enabled:
-        return _NOTHING
+        return NOTHING
     return torch.profiler.record_function(f"shardsync::{name}" + (f" ({label})" if label else ""))

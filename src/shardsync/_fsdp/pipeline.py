@@ -16,7 +16,7 @@ import torch
 
 from .._core.bucket import Bucket, Packed
 from .._core.engine import Stepper
-from .._core.ranges import stage
+from .._core.ranges import NOTHING, stage
 from . import seam
 from .delivery import Delivery
 from .family import Family
@@ -66,19 +66,18 @@ class Pipeline:
             self.carry = None
             family.messages.hold(first.record_event(), packed)
 
-        switches = self.bucket.replicas is not None or settings.hook is not None
-        last = second if switches else first
-        if switches:
-            second.wait_stream(first)
-        with streams.stream(last):
-            flags = self.bucket.reduce_rest(carry, targets, adds, divisor)
-            if settings.hook is not None and flat is not None:
-                settings.hook(flat)
-                delivery.fill(targets)
-            # A hook may bring in gradients from ranks that the flags know nothing about.
-            everyone = settings.fill_unused or settings.hook is not None
-            self._deliver(delivery, [everyone or here for here in present], flags)
-            self._done = last.record_event()
+            switches = self.bucket.replicas is not None or settings.hook is not None
+            if switches:
+                second.wait_stream(first)
+            with streams.stream(second) if switches else NOTHING:
+                flags = self.bucket.reduce_rest(carry, targets, adds, divisor)
+                if settings.hook is not None and flat is not None:
+                    settings.hook(flat)
+                    delivery.fill(targets)
+                # A hook may bring in gradients from ranks that the flags know nothing about.
+                everyone = settings.fill_unused or settings.hook is not None
+                self._deliver(delivery, [True] * len(present) if everyone else present, flags)
+                self._done = (second if switches else first).record_event()
         family.results.hold(self._done, (carry, flat, delivery) if switches else None)
 
     def decide(self) -> None:

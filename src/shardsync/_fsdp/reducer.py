@@ -89,13 +89,14 @@ class Reducer(Engine):
     def after_backward(self, *_: Any) -> None:
         """Takes the place of FSDP2's `post_backward`."""
         node = current_node()
-        self._entered |= self.group.owns(node)
+        owned = self.group.owns(node)
+        self._entered |= owned
         if in_backward():
             self._join_pass()
         settings = self.group.settings()
-        with torch.no_grad(), seam.untyped():
+        with torch.set_grad_enabled(False), seam.untyped():
             self.group.end_backward()
-            if self.group.owns(node) and self._another_call_follows(node):
+            if owned and self._another_call_follows(node):
                 return
             entered, self._entered = self._entered, False
             syncs = settings.reduce and (settings.all_reduce or not self._only_replicated)

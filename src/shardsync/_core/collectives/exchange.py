@@ -65,8 +65,9 @@ class _Exchange(Collective):
     def _send(self, rows: torch.Tensor, hop: Hop) -> torch.Tensor:
         if hop.size == 1:
             return rows
-        rows = rows.view(hop.size, -1)
-        received = self.context.scratch.take("receive", tuple(rows.shape), rows.dtype)
+        shape = (hop.size, rows.numel() // hop.size)
+        rows = rows if rows.shape == shape else rows.view(shape)
+        received = self.context.scratch.take("receive", shape, rows.dtype)
         with stage("send", self.axis.name):
             self.axis.exchange(rows, received, hop.members)
         return received

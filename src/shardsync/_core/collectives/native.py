@@ -57,4 +57,5 @@ class Native(Collective):
 
 
 def _real(rows: torch.Tensor) -> torch.Tensor:
-    return rows.view(-1).view(rows.dtype.to_real())
+    flat = rows.view(-1)
+    return flat.view(rows.dtype.to_real()) if rows.is_complex() else flat
