@@ -31,7 +31,7 @@ def fill_rows(layout: Layout, tensors: Sequence[torch.Tensor | None], rows: torc
     if quick and layout.world == 1:
         row = rows.view(-1)
         row.index_fill_(0, _padding(layout), 0)
-        torch._foreach_copy_(_views(layout, row, None), tensors)  # type: ignore[arg-type]
+        torch._foreach_copy_(slots_of(layout, row, None), tensors)  # type: ignore[arg-type]
     elif quick and rows.numel() <= _SMALL * len(tensors):
         flat = torch._C._nn.flatten_dense_tensors([_zeros(1, 1, rows.dtype, rows.device), *tensors])  # type: ignore[list-item]
         flat = flat if flat.dtype == rows.dtype else flat.to(rows.dtype)
@@ -48,7 +48,7 @@ def fill_targets(
     rank: int,
 ) -> None:
     """Write or add each slot of `row` to its target."""
-    views = _views(layout, row, rank)
+    views = slots_of(layout, row, rank)
     if not any(accumulate):
         torch._foreach_copy_(targets, views)  # type: ignore[arg-type]
         return
@@ -77,7 +77,7 @@ def each_row(layout: Layout, rows: torch.Tensor) -> Sequence[torch.Tensor]:
     return _kept(layout, rows.shape, rows, rows.unbind)
 
 
-def _views(layout: Layout, row: torch.Tensor, rank: int | None) -> Sequence[torch.Tensor]:
+def slots_of(layout: Layout, row: torch.Tensor, rank: int | None) -> Sequence[torch.Tensor]:
     """`rank`'s slots of a row to read from, or with `None` those of the one row to write to."""
 
     def cut() -> list[torch.Tensor]:

@@ -111,6 +111,12 @@ def unpack(
     arrange.fill_targets(layout, values, targets, accumulate, rank)
 
 
+def average_with(layout: Layout, row: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    """`tensor = (tensor + its slot of row) / 2`: a sum of two in fp32 or wider, with no copy."""
+    torch._foreach_add_(tensors, arrange.slots_of(layout, row, 0))  # type: ignore[call-overload]
+    torch._foreach_mul_(tensors, _scalar(0.5, row.dtype))  # type: ignore[call-overload]
+
+
 def sum_into(
     target: torch.Tensor, sources: Sequence[torch.Tensor], divisor: float, add: bool = False
 ) -> None:

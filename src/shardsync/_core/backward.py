@@ -52,6 +52,11 @@ class BackwardPass:
             raise failure()
         return False
 
+    def alive(self) -> Callable[[], Any]:
+        """A weak reference that dies with the open pass, even if that fails."""
+        assert self._callback is not None
+        return self._callback
+
     def check(self) -> None:
         if self.open and not in_backward():
             raise failure()

@@ -123,10 +123,7 @@ class Bucket:
 
     def pack(self, local: Local, present: Sequence[bool], wire: torch.dtype) -> Packed:
         """`wire` must hold the gradients exactly, and be the same on every rank."""
-        self.last_wire = wire
-        flags = _flags(present, wire, self.context.device)
-        if self.context.policy.watch and self.watch is None:
-            self.watch = flags.new_zeros(len(self._slots), dtype=torch.uint8)
+        flags = self._begin(present, wire)
         if any(work.steps for work in local.work.values()):
             return Packed(wire, flags, None, local)
         self.early.last_used = []
@@ -175,6 +172,11 @@ class Bucket:
             )
         return carry[len(self.entries)]
 
+    def average(self, gradients: Sequence[torch.Tensor]) -> None:
+        """All three steps in place, for an all-reduce of plain gradients that are all here."""
+        flags = self._begin([True] * len(gradients), self.reduce_dtype)
+        self.first(self.reduce_dtype).average([*gradients, flags.clone()], self.watch)
+
     def first(self, wire: torch.dtype) -> Collective:
         if wire not in self._first:
             # Sums that are not final stay wide, so that how they were sent leaves no trace.
@@ -208,6 +210,13 @@ class Bucket:
             i: number for number, later in enumerate(self.later) for i in later.members
         }
         return {**last, len(self.entries): None}
+
+    def _begin(self, present: Sequence[bool], wire: torch.dtype) -> torch.Tensor:
+        self.last_wire = wire
+        flags = _flags(present, wire, self.context.device)
+        if self.context.policy.watch and self.watch is None:
+            self.watch = flags.new_zeros(len(self._slots), dtype=torch.uint8)
+        return flags
 
     def _pack_after_early_steps(self, packed: Packed, local: Local) -> Any:
         tensors = self.early.run(local, packed.flags, packed.wire)

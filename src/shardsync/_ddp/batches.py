@@ -48,7 +48,8 @@ class Batch:
         gradients: list[Any] = [parameter.grad for parameter in self._parameters]
         if self._special or self._idle or unwritable(gradients):
             return False
-        self._reduce(Local(gradients, {}), [True] * len(gradients), gradients)
+        with stage("bucket", self.members[0].name):
+            self.bucket.average(gradients)
         return True
 
     def launch(

@@ -67,11 +67,8 @@ class _Sender:
             slots = [Slot((size,)) for size in sizes]
             request = Request(self._axis, slots, True, buffer.dtype, buffer.dtype)
             self._planned[key] = plan_collective(self._context, request)
-        collective, pieces = self._planned[key], buffer.split(list(sizes))
         with stage("bucket"):
-            collective.finish(
-                collective.pack(pieces), pieces, [False] * len(sizes), self._axis.size
-            )
+            self._planned[key].average(buffer.split(list(sizes)))
         return buffer
 
 

@@ -24,6 +24,7 @@ from .batches import Batch, Plan, divide
 from .channels import claim_channel, owners
 from .comm_hook import CommHook
 from .lane import Lane
+from .listener import Listener
 from .member import Member
 from .roster import OWNER, Found, Roster, check_materialised, describe, in_functional_call
 from .round import Round
@@ -65,7 +66,7 @@ class Replica(Engine):
         self._round_due = False  # a forward has run whose backward will sync
         self._accumulating = False  # a backward has run under `no_sync`
         self._checked = False  # the roster, since the last backward
-        self._handles: list[Any] = []
+        self._listener = Listener(self, Replica._on_gradient)
         self._node_handles: list[Any] = []
         self._arrival_order: list[Member] | None = None
         self.adopt()
@@ -93,29 +94,9 @@ class Replica(Engine):
         self._replan(roster, [f"{len(new)} new parameters"])
         self._roster = roster
         self._broadcast([*new, *self._buffers(roster)])
-        self._release()
-        self._handles = [self._listen(item.parameter) for item in roster.found]
+        self._listener.listen_to(item.parameter for item in roster.found)
         for module in roster.modules.values():
             vars(module)[OWNER] = self  # any part of the model keeps the whole in step
-
-    def _listen(self, parameter: nn.Parameter) -> Any:
-        if not (parameter.is_floating_point() or parameter.is_complex()):
-            return None
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)  # a frozen parameter may thaw
-        handle = parameter.register_post_accumulate_grad_hook(
-            functools.partial(_on_gradient, weakref.ref(self))
-        )
-        parameter.requires_grad_(trainable)
-        hooks = parameter._post_accumulate_grad_hooks
-        for key in [key for key in hooks if key != handle.id]:
-            hooks[key] = hooks.pop(key)  # this hook runs first
-        parameter._post_accumulate_grad_hooks = hooks  # `swap_tensors` leaves them disconnected
-        return handle
-
-    def _release(self) -> None:
-        for handle in filter(None, self._handles):
-            handle.remove()
 
     def _replan(self, roster: Roster, remarks: Sequence[str] = ()) -> None:
         # A parameter that is frozen halfway through an accumulation stays in until its end.
@@ -190,6 +171,17 @@ class Replica(Engine):
                 check_materialised(name, parameter, self.axis.device)
             self._replan(roster)
 
+    def _on_gradient(self, parameter: nn.Parameter) -> None:
+        if not self.sync:
+            self._accumulating = True
+            return
+        if self._backward.enter():
+            self._begin_round()
+            if self._round is not None and self._round.passive and self._listener.alone():
+                self._listener.mute(self._backward.alive())
+        if self._round is not None:
+            self._round.arrive(parameter)
+
     def _begin_round(self) -> None:
         assert self._roster is not None
         checked, self._checked = self._checked, False
@@ -214,7 +206,8 @@ class Replica(Engine):
 
     def _finish_round(self) -> None:
         assert self._round is not None and self._roster is not None
-        with torch.no_grad():
+        self._listener.unmute()
+        with torch.set_grad_enabled(False):
             self._round.finish()
             self._broadcast(self._buffers(self._roster))
             if not self._ordered and len(self.plan.batches) > 1:
@@ -256,11 +249,15 @@ class Replica(Engine):
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Looking through the model is slow, and needless if all that is stepped is hooked."""
         self._backward.check()
-        groups = optimizer.param_groups
-        if self._roster is not None and any(self._roster.strangers(g["params"]) for g in groups):
+        stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for owner in owners():
+            if isinstance(owner, Replica) and owner._roster is not None:
+                stepped = owner._roster.strangers(stepped)
+        if stepped:
             self.check_idle()
 
     def reset(self) -> None:
+        self._listener.unmute()
         with torch.no_grad():
             if self._round is None and self._round_due and self._checked:
                 self._begin_round()  # backward failed before its first gradient
@@ -299,20 +296,6 @@ class _BeforeForward:
 
     def __reduce__(self) -> Any:
         return _BeforeForward, ()
-
-
-def _on_gradient(replica: "weakref.ref[Replica]", parameter: nn.Parameter) -> None:
-    """Runs for every parameter in every backward, so it makes as few calls as it can."""
-    alive = replica()
-    if alive is None:
-        return
-    if not alive.sync:
-        alive._accumulating = True
-        return
-    if alive._backward.enter():
-        alive._begin_round()
-    if alive._round is not None:
-        alive._round.arrive(parameter)
 
 
 def _before_accumulation(member: "weakref.ref[Member]", incoming: Any) -> None:

@@ -35,7 +35,8 @@ class Round:
         self._shared: list[tuple[Member, torch.Tensor]] = []
         self._finishing = self._spoiled = False
         self._sent_early = self._count_early(ordered)
-        self._passive = ordered and not self._sent_early and replica.stepper is None
+        # Nothing happens until backward ends, so arrivals need not be reported.
+        self.passive = ordered and not self._sent_early and replica.stepper is None
 
     def _count_early(self, ordered: bool) -> int:
         """How many buckets may leave while backward runs."""
@@ -52,9 +53,6 @@ class Round:
     def arrive(self, parameter: nn.Parameter) -> None:
         if self._waiting is not None:
             self._after_hooks()
-        hooked = len(parameter._post_accumulate_grad_hooks) > 1
-        if self._passive and not hooked:
-            return
         if (member := self._plan.by_id.get(id(parameter))) is None:
             return
         if self._replica.stepper is not None and parameter.grad is not None:
@@ -65,7 +63,7 @@ class Round:
             return
         if again and self._sent_early:
             self._again.add(member)
-        elif hooked and parameter.grad is not None:
+        elif len(parameter._post_accumulate_grad_hooks) > 1 and parameter.grad is not None:
             self._waiting = member  # the user's hooks run after this one, and expect a `.grad`
         elif self._sent_early:
             self._take(member)
@@ -79,7 +77,7 @@ class Round:
             return
         replica, batches, sparse = self._replica, self._plan.batches, self._plan.sparse
         flagged = replica.hook is None and not sparse
-        in_place = flagged and self._passive and replica.lane.threaded and not self._spoiled
+        in_place = flagged and self.passive and replica.lane.threaded and not self._spoiled
         seconds = {member: member.take() for member in self._again}
         for batch in batches[len(self._flights) :]:
             if in_place and batch.reduce_in_place():

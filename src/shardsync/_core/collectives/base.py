@@ -56,6 +56,10 @@ class Collective(abc.ABC):
     ) -> None:
         """Write or add the sum over ranks, divided, to `targets`."""
 
+    def average(self, tensors: Sequence[torch.Tensor], watch: torch.Tensor | None = None) -> None:
+        """Both halves of an all-reduce: replace contiguous `tensors` by their means."""
+        self.finish(self.pack(tensors, watch), tensors, [False] * len(tensors), self.axis.size)
+
     @abc.abstractmethod
     def bytes_sent(self) -> int:
         """By this rank, in one call."""

@@ -198,14 +198,25 @@ class Swap(Collective):
         accumulate: Sequence[bool],
         divisor: float,
     ) -> None:
-        received = self._take("receive", 1, self.layout.size, self.wire)
-        with stage("send", self.axis.name):
-            self.axis.swap(packed, received)
-        own, other = packed[0], received[0]
+        own, other = packed[0], self._swap(packed)[0]
         with stage("reduce"):
             twin.sum_into(own, [other, own] if self.axis.rank else [own, other], divisor)
         with stage("unpack"):
             twin.unpack(self.layout, own, self.wire, targets, accumulate)
+
+    def average(self, tensors: Sequence[torch.Tensor], watch: torch.Tensor | None = None) -> None:
+        if self.wire.dtype != self.wire.sum_dtype:
+            super().average(tensors, watch)
+            return
+        other = self._swap(self.pack(tensors, watch))
+        with stage("reduce"):
+            twin.average_with(self.layout, other, tensors)
+
+    def _swap(self, row: torch.Tensor) -> torch.Tensor:
+        received = self._take("receive", 1, self.layout.size, self.wire)
+        with stage("send", self.axis.name):
+            self.axis.swap(row, received)
+        return received
 
     def bytes_sent(self) -> int:
         return self.wire.nbytes(self.layout.size)
