@@ -15,11 +15,10 @@ TARGETS = {
 
 
 class Driver:
-    """Notes the hash of each kernel launched. Pass it to `triton.runtime.driver.set_active`."""
+    """For `triton.runtime.driver.set_active`. `on_launch` gets a kernel's hash and arguments."""
 
-    def __init__(self, target: str) -> None:
-        self.target = target
-        self.launched: list[str] = []
+    def __init__(self, target: str, on_launch: Callable[[str, Any], Any] = lambda *_: None) -> None:
+        self.target, self.on_launch = target, on_launch
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": 65536},
             load_binary=lambda name, binary, shared, device: (object(), binary, 0, 0, 1024),
@@ -36,4 +35,4 @@ class Driver:
         return 0
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        return lambda *args: self.launched.append(metadata.hash)
+        return lambda *arguments: self.on_launch(metadata.hash, arguments)

@@ -51,12 +51,11 @@ def fill_targets(
     views = slots_of(layout, row, rank)
     if not any(accumulate):
         torch._foreach_copy_(targets, views)  # type: ignore[arg-type]
-        return
-    for target, source, add in zip(targets, views, accumulate):
-        if add:
-            target.add_(source)
-        else:
-            target.copy_(source)
+    elif all(accumulate):
+        torch._foreach_add_(targets, views)  # type: ignore[call-overload]
+    else:
+        for target, source, add in zip(targets, views, accumulate):
+            (target.add_ if add else target.copy_)(source)
 
 
 def spare_row(layout: Layout, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

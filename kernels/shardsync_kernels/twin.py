@@ -61,7 +61,7 @@ def reduce(
     layout.check(targets, rank)
     each = arrange.each_row(layout, rows) if isinstance(rows, torch.Tensor) else rows
     sources = _decoded(each, wire)
-    if sources[0].is_cpu and layout.size > len(targets) * _CPU_PIECE // 8:
+    if sources[0].is_cpu and _target_by_target(layout):
         for offset, target, add in zip(layout.offsets, targets, accumulate):
             end = offset + target.numel()
             sum_into(target.view(-1), [source[offset:end] for source in sources], divisor, add)
@@ -72,6 +72,11 @@ def reduce(
     else:
         _sum(total, sources, divisor, False, total, None)
     arrange.fill_targets(layout, total, targets, accumulate, rank)
+
+
+def _target_by_target(layout: Layout) -> bool:
+    """That saves a pass and a spare row, but takes some operations for every target and row."""
+    return layout.size > max(4 * _CPU_PIECE, len(layout.slots) * _CPU_PIECE // 8)
 
 
 def relay(
@@ -107,7 +112,7 @@ def unpack(
     layout.check(targets, rank)
     values = codec.decode(row.view(-1), wire)
     if scale != 1:
-        values = values.to(wire.sum_dtype) * scale
+        values = arrange.spare_row(layout, wire.sum_dtype, row.device).copy_(values).mul_(scale)
     arrange.fill_targets(layout, values, targets, accumulate, rank)
 
 

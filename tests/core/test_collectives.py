@@ -92,6 +92,19 @@ def test_exchange_gives_the_bits_of_a_sum_in_rank_order(gathers, dtype, route):
         assert torch.equal(case.run(dtype=torch.bfloat16), case.expected().bfloat16())
 
 
+@KINDS
+def test_a_bucket_of_mostly_small_tensors_is_packed_whole(gathers):
+    case = Case([Slot((512, 512), 0), *[Slot((64, 64), 0)] * 70], gathers)
+    assert not type(case.collective).__name__.startswith("Direct")
+    assert torch.equal(case.run(), case.expected())
+
+
+def test_a_target_that_is_overwritten_receives_one_peers_part_itself():
+    case = Case([Slot((1024, 512), 0)], gathers=False)
+    assert torch.equal(case.run(), case.expected())
+    assert len(case.collective.context.scratch._buffers["receive"]) // (256 * 512 * 4) == 2
+
+
 def test_the_all_gather_that_nccl_would_use():
     with mock.patch.object(direct, "MIN_BUCKET_BYTES", float("inf")):
         for slots in (SMALL, LARGE):

@@ -8,14 +8,17 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
+from triton.compiler.compiler import LazyDict
 
 from benchmarks.driver import TARGETS, Driver
 from shardsync_kernels import Slot, Wire, fused, plan
 from shardsync_kernels.fused import launch
 
+KERNELS = (fused.packing.pack_kernel, fused.reducing.reduce_kernel, fused.reducing.relay_kernel)
 WIRES = {
     "fp32": Wire(torch.float32),
     "bf16": Wire(torch.bfloat16),
@@ -27,8 +30,7 @@ WIRES = {
 
 
 def compiled(target, digest):
-    kernels = (fused.packing.pack_kernel, fused.reducing.reduce_kernel)
-    for function in (*kernels, fused.reducing.relay_kernel):
+    for function in KERNELS:
         for kernel in function.device_caches[target][0].values():
             if kernel.metadata.hash == digest:
                 return kernel
@@ -93,21 +95,40 @@ def calls(wire, tensors, world, step):
     }
 
 
+def comparable(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr()
+    return argument.get() if isinstance(argument, LazyDict) else argument
+
+
 def report(target, wires, tensors=9, world=4, names=None):
-    driver = Driver(target)
-    triton.runtime.driver.set_active(driver)
+    launched, dispatched, results = [], [], {}
+
+    def on_launch(digest, arguments):
+        launched.append((digest, [*map(comparable, arguments)]))
+
+    def run(steps, name, shortcut):
+        launched.clear()
+        dispatched.clear()
+        with mock.patch.object(launch.tuning, "shortcut", shortcut):
+            for step in steps:
+                step[name]()
+        return list(launched)
+
+    triton.runtime.driver.set_active(Driver(target, on_launch))
     launch.tuning = launch.default_tuning(amd=TARGETS[target].backend == "hip")
-    results = {}
+    for kernel in KERNELS:
+        kernel.add_pre_run_hook(lambda *args, **kwargs: dispatched.append(None))
     for wire in wires:
         steps = [calls(WIRES[wire], tensors, world, step) for step in range(3)]
         for name in names or steps[0]:
-            driver.launched.clear()
-            for step in steps:
-                step[name]()
+            plain = run(steps, name, shortcut=False)
             results[f"{name}/{wire}"] = {
-                **inspect(compiled(target, driver.launched[0])),
-                "launches": len(driver.launched) / len(steps),
-                "variants": len(set(driver.launched)),
+                **inspect(compiled(target, plain[0][0])),
+                "launches": len(plain) / len(steps),
+                "variants": len({digest for digest, _ in plain}),
+                "same_by_shortcut": run(steps, name, launch.tuning.shortcut) == plain,
+                "dispatched": len(dispatched),
             }
     return results
 

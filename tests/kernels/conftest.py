@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.interpreter import quick_interpreter
     scope="module",
     params=[
         "twin",
+        "twin-in-pieces",
         "interpreter",
         pytest.param("compiled", marks=pytest.mark.gpu),
         pytest.param("twin-on-gpu", marks=pytest.mark.gpu),
@@ -18,7 +20,9 @@ from tests.support.interpreter import quick_interpreter
 def path(request):
     """A set of kernels, and the device it runs on."""
     if request.param.startswith("twin"):
-        yield SimpleNamespace(kernels=twin, device="cpu" if request.param == "twin" else "cuda")
+        piece = 64 if request.param == "twin-in-pieces" else twin._CPU_PIECE
+        with mock.patch.object(twin, "_CPU_PIECE", piece):
+            yield SimpleNamespace(kernels=twin, device="cuda" if "gpu" in request.param else "cpu")
         return
     fused = pytest.importorskip("shardsync_kernels.fused")
     if (request.param == "interpreter") != fused.INTERPRETED:

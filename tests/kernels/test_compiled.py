@@ -70,3 +70,10 @@ def test_machine_code(reports, target, wire):
 def test_hundreds_of_tensors_or_ranks_take_one_launch_of_one_variant(reports, job):
     for found in reports[job].values():
         assert (found["launches"], found["variants"], found["spilled"]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("job", [*TARGETS, "many on sm_90", "512 ranks"])
+def test_the_shortcut_makes_the_launches_that_tritons_dispatch_would(reports, job):
+    for name, found in reports[job].items():
+        assert found["same_by_shortcut"], name
+        assert found["dispatched"] == 3 if job == "gfx942" else found["dispatched"] <= 1, name

@@ -1,6 +1,7 @@
 """Both kernel paths against the einops reference, bit for bit."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -149,3 +150,27 @@ def test_indices_beyond_32_bits():
     fused.pack(layout, [grad], rows, wire)
     fused.reduce(layout, rows, wire, [target], [True])
     assert target[-2:].tolist() == [1, 8]
+
+
+def test_more_rows_than_a_grid_may_have():
+    fused, world = pytest.importorskip("shardsync_kernels.fused"), 65_536
+    wire, source = Wire(torch.float32), torch.arange(float(world))
+    layout = plan([Slot((world,), 0)], world, wire)
+    out = torch.empty(world, layout.size)
+    with mock.patch.object(fused.packing, "pack_kernel", None):
+        fused.pack(layout, [source], out, wire)
+    assert torch.equal(out[:, 0], source) and not out[:, 1:].any()
+
+
+def test_kept_views_follow_the_buffer_and_its_contents():
+    wire, generator = Wire(torch.float32), torch.Generator().manual_seed(0)
+    layout = plan([Slot((3, 5)), Slot((9,))], 1, wire)
+    first, second = torch.empty(2, 2, layout.size)
+    for rows in (first, first, first, second, second, first):
+        inputs = [[torch.randn(s, generator=generator) for s in layout.shapes] for _ in rows]
+        for row, tensors in zip(rows.split(1), inputs):
+            twin.pack(layout, tensors, row, wire)
+        targets = [torch.ones(shape) for shape in layout.shapes]
+        twin.reduce(layout, rows, wire, targets, [True, True])
+        for target, a, b in zip(targets, *inputs):
+            assert torch.equal(target, 1 + (a + b))

@@ -33,7 +33,7 @@ def unwritable(gradients: Sequence[Any]) -> list[int]:
     so nothing else may use a gradient's memory.
     """
     tensor, strided = torch.Tensor, torch.strided
-    users, storage = torch._C._storage_Use_Count, torch._C._storage_address
+    users, storage = torch._C._storage_Use_Count, torch._C._storage_address  # type: ignore[attr-defined]
     return [
         index
         for index, each in enumerate(gradients)

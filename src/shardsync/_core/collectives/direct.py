@@ -6,7 +6,7 @@ read in place. Which tensors are large follows from their shapes, so all ranks a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -77,13 +77,21 @@ class _Direct(Collective):
                 watch[index] |= twin.holds_nonfinite(tensor)
         return _Packed(rows, large)
 
-    def _scatter(self, sent: Sequence[Parts]) -> list[list[torch.Tensor]]:
-        """For each tensor, every rank's part for this rank. Its own is not copied."""
-        rank = self.axis.rank
-        sizes = [parts[rank].numel() for parts in sent]
-        space = self._take("receive", len(self.peers), sum(sizes), self.wire)
-        received = [[*columns.unbind()] for columns in space.split(sizes, dim=1)]
-        for sources, parts in zip(received, sent):
+    def _scatter(
+        self, sent: Sequence[Parts], vacant: Mapping[int, torch.Tensor]
+    ) -> list[list[torch.Tensor]]:
+        """For each tensor, every rank's part for this rank. Its own is not copied.
+
+        The first peer's part lands in the tensor's `vacant` memory, if it has any, not in scratch.
+        """
+        rank, peers = self.axis.rank, len(self.peers)
+        shapes = [(peers - (i in vacant), parts[rank].numel()) for i, parts in enumerate(sent)]
+        sizes = [rows * columns for rows, columns in shapes]
+        blocks = self._take("receive", 1, sum(sizes), self.wire)[0].split(sizes)
+        received = [[*block.view(shape).unbind()] for block, shape in zip(blocks, shapes)]
+        for index, (sources, parts) in enumerate(zip(received, sent)):
+            if index in vacant:
+                sources.insert(0, vacant[index])
             sources.insert(rank, parts[rank])
         self._transfer(sent, received)
         return received
@@ -122,7 +130,12 @@ class DirectReduceScatter(_Direct):
         rank = self.axis.rank
         self.whole.check(targets, rank)
         sent = [flat.split(lengths) for flat, lengths in zip(packed.large, self.lengths)]
-        *received, rows = self._scatter([*sent, packed.rows.unbind()])
+        vacant = {
+            place: targets[index].view(-1)
+            for place, index in enumerate(self.large)
+            if targets[index].dtype == self.wire.dtype and not accumulate[index]
+        }
+        *received, rows = self._scatter([*sent, packed.rows.unbind()], vacant)
         with stage("reduce"):
             for index, sources in zip(self.large, received):
                 twin.sum_into(targets[index].view(-1), sources, divisor, accumulate[index])
@@ -153,7 +166,7 @@ class DirectAllReduce(_Direct):
         self.whole.check(targets, rank)
         flats = [*packed.large, packed.rows.view(-1)]
         sent = [flat.split(lengths) for flat, lengths in zip(flats, self.lengths)]
-        received = self._scatter(sent)
+        received = self._scatter(sent, {})
 
         # Sums are gathered where they are wanted, unless a cast or an addition comes after.
         in_place = [targets[i].dtype == self.summed and not accumulate[i] for i in self.large]

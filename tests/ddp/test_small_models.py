@@ -1,0 +1,165 @@
+"""On the CPU a model that fits one bucket is reduced in place, after backward, with muted hooks.
+
+That begins with its second step, so every test here takes several.
+"""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardsync
+from shardsync import ReducePolicy, replicate
+from shardsync._ddp.roster import Roster
+from shardsync._demo.meters import Collectives
+from tests.support.handover import Handover
+from tests.support.oracle import Boom, Net, assert_grads, backward, data, twins
+from tests.support.pool import mesh
+
+pytestmark = pytest.mark.ranks
+
+
+def warmed(model, **options):
+    model, single = twins(model)
+    replicate(model, **options)(data(step=9)).backward()
+    model.zero_grad()
+    return model, single
+
+
+def many(count, size, world=4):
+    model = Handover(*(torch.zeros(size) for _ in range(count)))
+    replicate(model, mesh=mesh(other=4 // world, dp=world)["dp"])
+    gradients = [data(shape=(size,))] * count
+    for _ in range(3):
+        model(*gradients).backward()
+        model.zero_grad()
+    return model, model(*gradients)
+
+
+@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float64, torch.cfloat], ids=str
+)
+def test_ranks_that_can_and_cannot_reduce_in_place_get_the_same_bits(world, dtype):
+    def gradients(rank, step):
+        made = [data(rank, 3 * step + i, dtype, shape) for i, shape in enumerate(shapes)]
+        made[0][0, 0] = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps  # halves to 0
+        return [*made[:2], None if rank % 2 and step == 2 else made[2]]
+
+    on, shapes = mesh(other=4 // world, dp=world)["dp"], [(7, 5), (), (33,)]
+    model = replicate(Handover(*(torch.zeros(s, dtype=dtype) for s in shapes)), mesh=on)
+    wide = torch.promote_types(dtype, torch.float32)
+    for step in range(4):
+        model.zero_grad()
+        model(*gradients(dist.get_rank(), step)).backward()
+        terms = zip(*(gradients(rank, step) for rank in on.mesh.tolist()))
+        for parameter, each in zip(model.parameters(), terms):
+            total = sum(term.to(wide) for term in each if term is not None)
+            assert torch.equal(parameter.grad, (total / world).to(dtype))
+
+
+def test_a_gradient_that_shares_its_memory_is_left_alone():
+    model, kept = replicate(Handover(torch.zeros(3))), []
+
+    class Keep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, parameter):
+            return parameter.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            kept.append(data(shape=(3,)))
+            return kept[-1].view(3)
+
+    for _ in range(3):
+        model.zero_grad()
+        Keep.apply(model.p0).backward()
+        assert torch.equal(kept[-1], data(shape=(3,)))
+        assert torch.equal(model.p0.grad, sum(data(rank, shape=(3,)) for rank in range(4)) / 4)
+
+
+def test_a_failed_backward_is_noticed_and_reset_recovers():
+    model, single = warmed(Net())
+    with pytest.raises(ArithmeticError):
+        model(data(), lambda layer, x: Boom.apply(layer(x))).backward()
+    with pytest.raises(RuntimeError, match=r"shardsync\.reset\(model\)"):
+        model.forward(data()).backward()
+    shardsync.reset(model)
+    backward(model, single)
+    assert_grads(model, single)
+
+
+def test_one_rank_alone_fails():
+    model, _ = warmed(Net())
+    if dist.get_rank() == 1:
+        with pytest.raises(ArithmeticError):
+            model(data(), lambda layer, x: Boom.apply(layer(x))).backward()
+        shardsync.reset(model)
+    else:
+        model(data()).backward()
+        assert all(parameter.grad.isnan().all() for parameter in model.parameters())
+
+
+def test_a_later_hook_that_removes_a_gradient_is_noticed():
+    model, _ = warmed(Net())
+    weight = model.layers[0][0].weight
+    weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    with pytest.raises(RuntimeError, match=r"layers\.0\.0\.weight .*step_in_backward"):
+        model(data()).backward()
+
+
+def test_a_hook_on_one_rank_alone_changes_no_message():
+    def reused(model, x, rank):
+        x = x.requires_grad_()
+        for _ in range(2):
+            x = checkpoint(model.layers[0], x, use_reentrant=True)
+        return model.out(x).square().mean()
+
+    model, single = twins(Net())
+    if dist.get_rank() == 0:
+        model.layers[0][0].weight.register_post_accumulate_grad_hook(lambda p: None)
+    replicate(model)
+    for step in range(2):
+        backward(model, single, step, reused)
+        assert_grads(model, single)
+
+
+def test_the_source_of_a_nan_is_noted():
+    model, _ = warmed(Net(), reduce=ReducePolicy(watch=True))
+    model.out.bias.register_hook(lambda g: g * (torch.nan if dist.get_rank() == 2 else 1))
+    model(data()).backward()
+    assert shardsync.find_nonfinite(model) == {"out.bias": [2]}
+
+
+def test_a_parameter_costs_one_python_call():
+    def calls(count):
+        made, (_model, loss) = [], many(count, 4)
+        sys.setprofile(lambda frame, event, _: made.append((event, frame.f_code.co_filename)))
+        loss.backward()
+        sys.setprofile(None)
+        return sum(event == "call" and "shardsync/_" in file for event, file in made)
+
+    assert calls(110) - calls(10) == 100
+
+
+@pytest.mark.parametrize(("world", "messages"), [(2, 3), (4, 6)])
+def test_three_buckets_keep_the_scratch_below_a_copy_of_the_gradients(world, messages):
+    model, loss = many(400, 4096, world)
+    with Collectives() as seen:
+        loss.backward()
+    assert seen.calls == ["alltoall_base_"] * messages
+    scratch = model._shardsync_replica._scratch._buffers.values()
+    assert sum(map(len, scratch)) < 0.7 * sum(p.nbytes for p in model.parameters())
+
+
+def test_an_optimiser_of_hooked_parameters_causes_no_search_of_the_model():
+    pair = nn.ModuleList([warmed(Net())[0], warmed(Net())[0]])
+    with mock.patch.object(Roster, "stale", autospec=True, return_value=False) as stale:
+        torch.optim.SGD(pair.parameters(), lr=1).step()
+        assert not stale.called
+        torch.optim.SGD(Net().parameters(), lr=1).step()
+        assert stale.called
