@@ -93,11 +93,11 @@ def test_a_failed_backward_is_noticed_and_reset_recovers():
     assert_grads(model, single)
 
 
-def test_one_rank_alone_fails():
+def test_one_rank_alone_fails_after_its_last_gradient():
     model, _ = warmed(Net())
     if dist.get_rank() == 1:
         with pytest.raises(ArithmeticError):
-            model(data(), lambda layer, x: Boom.apply(layer(x))).backward()
+            model(Boom.apply(data().requires_grad_())).backward()
         shardsync.reset(model)
     else:
         model(data()).backward()
