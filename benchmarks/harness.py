@@ -58,9 +58,20 @@ def race(contenders: dict[str, Contender], repeats: int, device: str) -> dict[st
     return rows
 
 
+def ratios(row: Row, peer: Row) -> list[float]:
+    """The peer's time divided by this one's in each turn, which drift leaves alone; sorted."""
+    return sorted(theirs / ours for ours, theirs in zip(row["turns"], peer["turns"]))
+
+
 def speedup(row: Row, peer: Row) -> float:
-    """The median over turns of the peer's time divided by this one's, which drift leaves alone."""
-    return statistics.median(theirs / ours for ours, theirs in zip(row["turns"], peer["turns"]))
+    return statistics.median(ratios(row, peer))
+
+
+def interval(row: Row, peer: Row) -> tuple[float, float]:
+    """Where `speedup` lies with about 95% confidence, by the ranks of the ratios."""
+    found = ratios(row, peer)
+    outside = max(0, int(len(found) / 2 - 0.98 * len(found) ** 0.5))
+    return found[outside], found[-1 - outside]
 
 
 def _time(run: Callable[[], Any], device: str, alone: bool) -> float:
@@ -82,10 +93,12 @@ def _time(run: Callable[[], Any], device: str, alone: bool) -> float:
 
 def beside(case: str, results: dict[str, Row], peer: str = "stock") -> list[Row]:
     """One row for each contender, with its speed as a multiple of `peer`'s."""
-    return [
-        {"case": case, "contender": name, **row, f"x {peer}": speedup(row, results[peer])}
-        for name, row in results.items()
-    ]
+    rows = []
+    for name, row in results.items():
+        low, high = interval(row, results[peer])
+        speed = {f"x {peer}": speedup(row, results[peer]), "from": low, "to": high}
+        rows.append({"case": case, "contender": name, **row, **speed})
+    return rows
 
 
 def require_close(got: torch.Tensor, want: torch.Tensor, tolerance: float, what: str) -> float:
@@ -127,5 +140,5 @@ def report(name: str, rows: list[Row], arguments: argparse.Namespace) -> bool:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return f"{value:,.0f}" if value >= 100 else f"{value:.{3 if value < 1 else 4}g}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,6 +1,7 @@
 """The host's time for one bucket, and for planning one, on torch's fake process group.
 
-Tensors are tiny and nothing is sent, so what is left is Python and dispatch.
+Tensors are tiny and nothing is sent, so what is left is Python and dispatch. Without a GPU, the
+Triton contenders run the real launch code up to a stand-in for the driver.
 """
 
 import contextlib

@@ -17,13 +17,12 @@ def _figure(height: float, title: str, where: dict[str, Any]) -> tuple[Any, Any]
 
 
 def speedups(rows: list[dict[str, Any]], path: Path, where: dict[str, Any]) -> None:
-    stock = {row["case"]: row["ms"] for row in rows if row["contender"] == "stock"}
     ours = [row for row in rows if row["contender"] == "shardsync"][::-1]
-    ratios = torch.tensor([[stock[r["case"]] / r[k] for k in ("q3", "ms", "q1")] for r in ours])
+    ratios = torch.tensor([[row[key] for key in ("from", "x stock", "to")] for row in ours])
     figure, axes = _figure(1.2 + 0.25 * len(ours), "One bucket's backward path", where)
     axes.barh([row["case"] for row in ours], ratios[:, 1], xerr=ratios.diff().T.numpy())
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("times stock's speed (median and quartiles)")
+    axes.set_xlabel("times stock's speed (median, and its 95% interval)")
     figure.savefig(path)
 
 
