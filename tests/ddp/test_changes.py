@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import time
+import weakref
 
 import pytest
 import torch
@@ -138,3 +139,14 @@ def test_freezing_halfway_through_an_accumulation():
         assert_grads(model, single)
         model.zero_grad()
         single.zero_grad()
+
+
+def test_a_parameter_that_outlives_the_model_keeps_no_other_alive():
+    model, held = replicate(Net()), nn.Identity()
+    model.out.bias.register_post_accumulate_grad_hook(lambda _, held=held: None)
+    model(data()).backward()
+    _survivor, held = model.out.weight, weakref.ref(held)
+    del model
+    gc.collect()
+    gc.collect()
+    assert held() is None

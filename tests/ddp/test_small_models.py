@@ -163,3 +163,24 @@ def test_an_optimiser_of_hooked_parameters_causes_no_search_of_the_model():
         assert not stale.called
         torch.optim.SGD(Net().parameters(), lr=1).step()
         assert stale.called
+
+
+def test_one_tensor_as_the_gradient_of_two_parameters():
+    on = mesh(other=2, dp=2)["dp"]
+    model = replicate(Handover(torch.zeros(3), torch.zeros(3)), mesh=on)
+    own = torch.full((3,), 1.0 + on.get_local_rank())
+    for _ in range(2):
+        model.p0.grad = model.p1.grad = torch.zeros(3)
+        model(own, 10 * own).backward()
+        assert model.p0.grad.tolist() == [16.5] * 3
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.half, 40_000), (torch.double, 1 / 3)], ids=str)
+def test_gradients_of_another_dtype_than_the_parameters(dtype, value):
+    model = Handover(torch.zeros(3))
+    model.p0.grad_dtype = None
+    replicate(model, mesh=mesh(other=2, dp=2)["dp"])
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.full((3,), value, dtype=dtype)).backward()
+        assert torch.equal(model.p0.grad, torch.full((3,), float(value)).to(dtype))

@@ -15,7 +15,7 @@ class Listener:
     """Calls `on_gradient(owner, parameter)` as each `.grad` is set, while `owner` is alive."""
 
     def __init__(self, owner: Any, on_gradient: Callable[[Any, nn.Parameter], None]) -> None:
-        self._owner, self._on_gradient = weakref.ref(owner), on_gradient
+        self._owner, self._on_gradient = weakref.ref(owner, self._forget), on_gradient
         self._muted: Callable[[], Any] = _nothing
         self._handles: list[Any] = []
         self._hooks: list[dict[int, Any]] = []
@@ -49,6 +49,9 @@ class Listener:
 
     def unmute(self) -> None:
         self._muted = _nothing
+
+    def _forget(self, _: Any) -> None:
+        self._hooks = []  # a parameter that lives on would hold the others' hooks through this
 
     def _hear(self, parameter: nn.Parameter) -> None:
         # Backward's arithmetic empties the caches between two calls, so each object touched counts.

@@ -1,5 +1,6 @@
 """One replicated parameter: taking its gradient from autograd, and giving the mean back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,11 @@ def _sole_user(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
+def _shards(placed: Placed | None) -> int:
+    pairs = zip(placed.mesh.shape, placed.placements) if placed else ()
+    return math.prod(size for size, p in pairs if not (p.is_replicate() or p.is_partial()))
+
+
 class Member:
     def __init__(
         self,
@@ -68,7 +74,9 @@ class Member:
         shape = tuple(self._ordered(local).shape)
         self.dtype = gradient_dtype(parameter)
         self.entry = Entry(Slot(shape, None, name), self.dtype, placed, marked, model_axes)
-        self.shape, self.nbytes = local.shape, local.numel() * self.dtype.itemsize
+        self.shape = local.shape
+        # Of the mean shard. Buckets are divided by this, so it must be the same on every rank.
+        self.nbytes = parameter.numel() * self.dtype.itemsize // _shards(placed)
         self.plain = placed is None and marked is None and self.order is None
         self.holds_sum = True  # an existing `.grad` is no partial sum over model-parallel ranks
 

@@ -215,14 +215,22 @@ class Replica(Engine):
         self._round, self._ordered = None, True
 
     def _adopt_order(self, arrivals: dict[Member, None]) -> None:
-        """From now on, fill buckets in the order in which the first rank's gradients came."""
+        """From now on, fill buckets in the order in which the first rank's gradients came.
+
+        Model-parallel peers sum each other's buckets, so they take that order too.
+        """
         members = self.plan.members
         position = {member: index for index, member in enumerate(arrivals)}
         order = torch.tensor(
             [position.get(m, len(members)) for m in members], device=self.axis.device
         )
-        self._broadcast([order])
+        axes = [self.axis, *dict.fromkeys(axis for m in members for axis in m.entry.model_axes)]
+        for axis in axes:
+            if axis.size > 1:
+                dist._broadcast_coalesced(axis.group, [order], _BROADCAST_BYTES, 0)
         self._arrival_order = [members[index] for index in order.argsort(stable=True).tolist()]
+        if len(axes) > 2:  # axes of unrelated meshes need not form a grid
+            agree(axes, [f"{member.name} next in its buckets" for member in self._arrival_order])
 
     def _changed(self) -> RuntimeError:
         return RuntimeError(

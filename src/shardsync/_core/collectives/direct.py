@@ -1,4 +1,4 @@
-"""`exchange` for buckets in host memory, with the same bits and fewer copies.
+"""`exchange` for large buckets in host memory, with the same bits and fewer copies.
 
 On the CPU, copying a gradient into a bucket costs over half as much as sending it. So large tensors
 go point to point from where they lie, only the small ones are packed, and a rank's own slice is
@@ -194,42 +194,3 @@ class DirectAllReduce(_Direct):
         scattered = sum(lengths[peer] for lengths in self.lengths for peer in self.peers)
         gathered = len(self.peers) * sum(lengths[self.axis.rank] for lengths in self.lengths)
         return self.wire.nbytes(scattered) + gathered * self.summed.itemsize
-
-
-class Swap(Collective):
-    """An all-reduce on two ranks. Whole rows are as many bytes as two halves, and one message."""
-
-    def __init__(self, context: Context, request: Request, choice: Choice) -> None:
-        super().__init__(context, request, choice)
-        self.wire = Wire(request.first)
-        self.layout = plan(request.slots, 1, self.wire)
-
-    def finish(
-        self,
-        packed: torch.Tensor,
-        targets: Sequence[torch.Tensor],
-        accumulate: Sequence[bool],
-        divisor: float,
-    ) -> None:
-        own, other = packed[0], self._swap(packed)[0]
-        with stage("reduce"):
-            twin.sum_into(own, [other, own] if self.axis.rank else [own, other], divisor)
-        with stage("unpack"):
-            twin.unpack(self.layout, own, self.wire, targets, accumulate)
-
-    def average(self, tensors: Sequence[torch.Tensor], watch: torch.Tensor | None = None) -> None:
-        if self.wire.dtype != self.wire.sum_dtype:
-            super().average(tensors, watch)
-            return
-        other = self._swap(self.pack(tensors, watch))
-        with stage("reduce"):
-            twin.average_with(self.layout, other, tensors)
-
-    def _swap(self, row: torch.Tensor) -> torch.Tensor:
-        received = self._take("receive", 1, self.layout.size, self.wire)
-        with stage("send", self.axis.name):
-            self.axis.swap(row, received)
-        return received
-
-    def bytes_sent(self) -> int:
-        return self.wire.nbytes(self.layout.size)

@@ -12,6 +12,7 @@ from . import direct
 from .base import Collective, Request
 from .exchange import AllReduce, ReduceScatter, narrowed
 from .native import Native
+from .swap import Swap
 
 
 def plan_collective(context: Context, request: Request) -> Collective:
@@ -54,5 +55,5 @@ def plan_collective(context: Context, request: Request) -> Collective:
             kind = direct.DirectAllReduce if request.gathers else direct.DirectReduceScatter
             return kind(context, request, choice)
         if request.gathers and axis.size == 2 and request.first == request.summed:
-            return direct.Swap(context, request, choice)
+            return Swap(context, request, choice)
     return (AllReduce if request.gathers else ReduceScatter)(context, request, choice, narrow)
