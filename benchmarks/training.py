@@ -109,18 +109,21 @@ def peak_memory(case: Case, stock: bool, device: str) -> float:
     return (peak - before) / 1e6
 
 
-def job(device: str, repeats: int) -> list[dict[str, harness.Row]]:
+def job(cases: list[Case], device: str, repeats: int) -> list[dict[str, harness.Row]]:
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    return [times(case, mesh, device, repeats) for case in CASES]
+    return [times(case, mesh, device, repeats) for case in cases]
 
 
 def main() -> None:
-    arguments, rows = harness.parser(__doc__).parse_args(), []
+    parser = harness.parser(__doc__)
+    parser.add_argument("--only", default="", help="the cases whose names contain this")
+    arguments, rows = parser.parse_args(), []
+    cases = [case for case in CASES if arguments.only in case.name]
     (world,), device = harness.worlds(2), arguments.device
     launch = functools.partial(ranks.launch, ranks=world, device=device)
     # Resident memory depends on what a process did before, so each case needs new ones.
     measurable = device == "cuda" or (sys.platform == "linux" and "RANK" not in os.environ)
-    for case, results in zip(CASES, launch(job, device, arguments.repeats)):
+    for case, results in zip(cases, launch(job, cases, device, arguments.repeats)):
         for name in results if measurable else ():
             results[name]["peak MB"] = launch(peak_memory, case, name == "stock", device)
         rows += harness.beside(f"{case.name}, {world} ranks", results)
