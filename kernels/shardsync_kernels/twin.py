@@ -76,7 +76,7 @@ def reduce(
 
 def _target_by_target(layout: Layout) -> bool:
     """That saves a pass and a spare row, but takes some operations for every target and row."""
-    return layout.size > max(4 * _CPU_PIECE, len(layout.slots) * _CPU_PIECE // 8)
+    return layout.size > max(_CPU_PIECE, len(layout.slots) * _CPU_PIECE // 8)
 
 
 def relay(
