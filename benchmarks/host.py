@@ -1,4 +1,4 @@
-"""The host's time for one bucket, and for planning one, on torch's fake process group.
+"""The host's time for each bucket, and for planning one, on torch's fake process group.
 
 Tensors are tiny and nothing is sent, so what is left is Python and dispatch. Without a GPU, the
 Triton contenders run the real launch code up to a stand-in for the driver.
@@ -9,14 +9,17 @@ import functools
 import importlib.util
 import time
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardsync
+from shardsync import ReducePolicy
 from shardsync._core import context
 from shardsync._core.axis import Axis
 from shardsync._core.collectives import Request, plan_collective
@@ -53,21 +56,33 @@ def as_on_a_gpu(device: str) -> Iterator[None]:
         yield
 
 
-def per_bucket(device: str, repeats: int) -> list[harness.Row]:
+class Blocks(nn.ModuleList):
+    def forward(self) -> torch.Tensor:
+        return torch.stack([block() for block in self]).sum()
+
+
+def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
     dist.init_process_group("fake", rank=0, world_size=16, store=FakeStore())
     mesh, rows = init_device_mesh(device, (8, 2), mesh_dim_names=("dp", "tp")), []
+
+    def contender(case: Case, reduce: Any) -> harness.Contender:
+        model = Blocks(build(case, device, mesh, reduce) for _ in range(blocks))
+        shardsync.fully_shard(model, mesh=mesh["dp"], reduce=reduce)
+        backward_of(model)()
+        return functools.partial(backward_of, model)
+
     for case in CASES:
-        models = {"stock": build(case, device, mesh, None)}
+        stock, ours = contender(case, None), {}
         for algorithm in ("exchange", "native"):
-            policy = shardsync.ReducePolicy(algorithm, kernels="torch")
-            models[f"{algorithm}, torch"] = build(case, device, mesh, policy)
+            ours[f"{algorithm}, torch"] = contender(case, ReducePolicy(algorithm, kernels="torch"))
             if importlib.util.find_spec("triton"):
                 with as_on_a_gpu(device):
-                    model = build(case, device, mesh, shardsync.ReducePolicy(algorithm))
-                    backward_of(model)()
-                models[f"{algorithm}, Triton"] = model
-        contenders = {name: functools.partial(backward_of, model) for name, model in models.items()}
-        rows += harness.beside(case.name, harness.race(contenders, repeats, "cpu"))
+                    ours[f"{algorithm}, Triton"] = contender(case, ReducePolicy(algorithm))
+        for name in ours:  # in pairs, or shardsync's contenders would warm each other's caches
+            results = harness.race({"stock": stock, name: ours[name]}, repeats, "cpu")
+            for row in results.values():
+                row.update({key: row[key] / blocks for key in ("ms", "q1", "q3")})
+            rows += harness.beside(case.name, results)
     dist.destroy_process_group()
     return rows
 
@@ -77,7 +92,7 @@ def planning(algorithm: str) -> harness.Row:
     dist.init_process_group("fake", rank=0, world_size=4096, store=FakeStore())
     cpu, slots = torch.device("cpu"), [Slot(s, 0) for s in llama_block(8192, 28672, 1024)]
     shared, samples = (
-        context.Context(shardsync.ReducePolicy(algorithm), context.Scratch(cpu), ""),
+        context.Context(ReducePolicy(algorithm), context.Scratch(cpu), ""),
         [],
     )
     for _ in range(9):
@@ -98,9 +113,11 @@ def planning(algorithm: str) -> harness.Row:
 
 
 def main() -> None:
-    arguments = harness.parser(__doc__, repeats=301).parse_args()
+    parser = harness.parser(__doc__, repeats=41)
+    parser.add_argument("--blocks", type=int, default=16, help="buckets in each backward")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rows = per_bucket(arguments.device, arguments.repeats)
+    rows = per_bucket(arguments.device, arguments.repeats, arguments.blocks)
     harness.report("host", [*rows, *map(planning, ("auto", "two_level"))], arguments)
 
 

@@ -57,5 +57,4 @@ class Native(Collective):
 
 
 def _real(rows: torch.Tensor) -> torch.Tensor:
-    flat = rows.view(-1)
-    return flat.view(rows.dtype.to_real()) if rows.is_complex() else flat
+    return rows.view(rows.dtype.to_real()) if rows.is_complex() else rows
