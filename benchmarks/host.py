@@ -91,10 +91,8 @@ def planning(algorithm: str) -> harness.Row:
     """A Llama-3 70B block on 512 hosts of 8 ranks."""
     dist.init_process_group("fake", rank=0, world_size=4096, store=FakeStore())
     cpu, slots = torch.device("cpu"), [Slot(s, 0) for s in llama_block(8192, 28672, 1024)]
-    shared, samples = (
-        context.Context(ReducePolicy(algorithm), context.Scratch(cpu), ""),
-        [],
-    )
+    shared = context.Context(ReducePolicy(algorithm), context.Scratch(cpu), "")
+    samples = []
     for _ in range(9):
         start = time.perf_counter()
         axis = Axis("dp", dist.group.WORLD, cpu)

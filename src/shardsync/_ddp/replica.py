@@ -93,7 +93,7 @@ class Replica(Engine):
             new = self._roster.strangers(new)
         self._replan(roster, [f"{len(new)} new parameters"])
         self._roster = roster
-        self._broadcast([*new, *self._buffers(roster)])
+        _broadcast([*new, *self._buffers(roster)], self.axis)
         self._listener.listen_to(item.parameter for item in roster.found)
         for module in roster.modules.values():
             vars(module)[OWNER] = self  # any part of the model keeps the whole in step
@@ -144,13 +144,6 @@ class Replica(Engine):
 
     def _buffers(self, roster: Roster) -> list[torch.Tensor]:
         return roster.buffers() if self._broadcasts_buffers else []
-
-    def _broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
-        # Through `.data`, since a graph that is still to be differentiated may have saved them.
-        local = [local_of(tensor).data for tensor in tensors]
-        local = [t for t in local if t.numel() and t.device.type == self.axis.device.type]
-        if local and self.axis.size > 1:
-            dist._broadcast_coalesced(self.axis.group, local, _BROADCAST_BYTES, 0)
 
     # A step
 
@@ -209,7 +202,7 @@ class Replica(Engine):
         self._listener.unmute()
         with torch.set_grad_enabled(False):
             self._round.finish()
-            self._broadcast(self._buffers(self._roster))
+            _broadcast(self._buffers(self._roster), self.axis)
             if not self._ordered and len(self.plan.batches) > 1:
                 self._adopt_order(self._round.arrivals)
         self._round, self._ordered = None, True
@@ -226,8 +219,7 @@ class Replica(Engine):
         )
         axes = [self.axis, *dict.fromkeys(axis for m in members for axis in m.entry.model_axes)]
         for axis in axes:
-            if axis.size > 1:
-                dist._broadcast_coalesced(axis.group, [order], _BROADCAST_BYTES, 0)
+            _broadcast([order], axis)
         self._arrival_order = [members[index] for index in order.argsort(stable=True).tolist()]
         if len(axes) > 2:  # axes of unrelated meshes need not form a grid
             agree(axes, [f"{member.name} next in its buckets" for member in self._arrival_order])
@@ -304,6 +296,14 @@ class _BeforeForward:
 
     def __reduce__(self) -> Any:
         return _BeforeForward, ()
+
+
+def _broadcast(tensors: Sequence[torch.Tensor], axis: Axis) -> None:
+    # Through `.data`, since a graph that is still to be differentiated may have saved them.
+    local = [local_of(tensor).data for tensor in tensors]
+    local = [t for t in local if t.numel() and t.device.type == axis.device.type]
+    if local and axis.size > 1:
+        dist._broadcast_coalesced(axis.group, local, _BROADCAST_BYTES, 0)
 
 
 def _before_accumulation(member: "weakref.ref[Member]", incoming: Any) -> None:
