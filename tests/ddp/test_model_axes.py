@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -14,10 +15,11 @@ from tests.support.pool import mesh
 
 pytestmark = pytest.mark.ranks
 SLOPES = {"a": 1, "b": 10, "c": 100}
+WEIGHTS = (0.25, 0.5, 1.25, 2)  # by rank; their mean is 1
 
 
 def slopes(model, names):
-    """A loss whose gradient tells the parameters apart. They get it in reverse order."""
+    """A loss whose gradient tells parameters and ranks apart. They get it in reverse order."""
 
     def local(parameter):
         if not isinstance(parameter, DTensor):
@@ -25,7 +27,8 @@ def slopes(model, names):
         partial = [Partial() if p.is_replicate() else p for p in parameter.placements]
         return parameter.to_local(grad_placements=partial)
 
-    return sum((local(model[name]) * SLOPES.get(name, 1)).sum() for name in names)
+    total = sum((local(model[name]) * SLOPES.get(name, 1)).sum() for name in names)
+    return total * WEIGHTS[dist.get_rank()]
 
 
 def found(model):

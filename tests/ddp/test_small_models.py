@@ -175,12 +175,16 @@ def test_one_tensor_as_the_gradient_of_two_parameters():
         assert model.p0.grad.tolist() == [16.5] * 3
 
 
-@pytest.mark.parametrize(("dtype", "value"), [(torch.half, 40_000), (torch.double, 1 / 3)], ids=str)
-def test_gradients_of_another_dtype_than_the_parameters(dtype, value):
+@pytest.mark.parametrize(
+    ("dtype", "value", "apart"), [(torch.half, 40_000, 4096), (torch.double, 1 / 3, 2**-6)], ids=str
+)
+def test_gradients_of_another_dtype_than_the_parameters(dtype, value, apart):
     model = Handover(torch.zeros(3))
     model.p0.grad_dtype = None
-    replicate(model, mesh=mesh(other=2, dp=2)["dp"])
+    on = mesh(other=2, dp=2)["dp"]
+    replicate(model, mesh=on)
+    own = value + (apart if on.get_local_rank() else -apart)
     for _ in range(2):
         model.zero_grad()
-        model(torch.full((3,), value, dtype=dtype)).backward()
+        model(torch.full((3,), own, dtype=dtype)).backward()
         assert torch.equal(model.p0.grad, torch.full((3,), float(value)).to(dtype))
