@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import subprocess
@@ -5,11 +6,14 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 
 from shardsync._core.bucket import Bucket
-from shardsync._demo import cli, job, text
+from shardsync._core.collectives import exchange, native
+from shardsync._demo import cli, job, ranks, text
 
 
+@pytest.mark.slow
 def test_the_demo_trains_on_a_file_under_torchrun(tmp_path):
     path = tmp_path / "text.bin"
     path.write_bytes("\ufeffnaïve\r\n".encode("utf-16") * 20 + bytes(range(256)))
@@ -24,6 +28,8 @@ def test_the_demo_trains_on_a_file_under_torchrun(tmp_path):
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", done.stdout)]
     assert losses[-1] < losses[0]
+    for algorithm in (*job.ALGORITHMS, "auto"):
+        assert re.search(rf"loss .* {algorithm}\n", done.stdout)
     for expected in ("1x2 mesh", "Partial(sum)", "stock FSDP2", "Parity: passed"):
         assert expected in done.stdout
 
@@ -34,6 +40,46 @@ def test_the_demos_check_fails_if_the_tp_sum_is_dropped():
     assert demo.check_kernels(triton=False)
     with mock.patch.object(Bucket, "later", []):
         assert not demo.check_kernels(triton=False)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+@pytest.mark.parametrize("broken", [None, "native", "two_level"])
+def test_the_demo_checks_each_algorithm(broken):
+    demo = job.Demo(text.load(), "cpu")
+    faults = {
+        None: contextlib.nullcontext(),
+        "native": mock.patch.object(native, "reduce_scatter", lambda out, *_, **__: out.zero_()),
+        "two_level": mock.patch.object(exchange, "headroom", lambda *_: torch.inf),
+    }
+    with faults[broken]:
+        assert demo.check_algorithms() == (broken is None)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_constant_text_passes_unless_something_is_wrong():
+    demo = job.Demo(b"a" * 99, "cpu")
+    assert demo.check_kernels(triton=False) and demo.compare()
+    with mock.patch.object(Bucket, "later", []):
+        assert not demo.check_kernels(triton=False)
+
+
+@pytest.mark.parametrize(("gpus", "shared"), [(1, True), (3, True), (4, False)])
+def test_ranks_use_nccl_however_few_gpus_there_are(gpus, shared):
+    names = set()
+    for rank in range(4):
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.multiple(torch.cuda, device_count=lambda: gpus, set_device=mock.DEFAULT),
+            mock.patch.object(torch, "set_num_threads"),
+            mock.patch.object(torch.distributed, "init_process_group") as init,
+        ):
+            ranks.join("cuda", rank, 4, rank=rank, world_size=4)
+            assert "cuda:nccl" in init.call_args.args[0]
+            torch.cuda.set_device.assert_called_once_with(rank % gpus)
+            names.add(os.environ.get("NCCL_HOSTID"))
+    assert len(names) == (4 if shared else 1)
 
 
 @pytest.mark.parametrize("passed", [True, False])

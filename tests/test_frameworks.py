@@ -15,7 +15,7 @@ from tests.support.handover import placed
 from tests.support.oracle import assert_grads, assert_near, backward, data, dp_ranks, twins
 from tests.support.pool import mesh
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
 
 def language_loss(model, x, rank):

@@ -117,10 +117,15 @@ def _sources(layout: Layout) -> torch.Tensor:
     return layout.cache["sources"]
 
 
-@functools.lru_cache(maxsize=1024)
 def _zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # Made on the host and copied, so that they are ready for every stream at once.
-    return torch.zeros(rows, columns, dtype=dtype).to(device)
+    if device.type == "cpu":
+        return _host_zeros(rows, columns, dtype)
+    return torch.zeros(rows, columns, dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_zeros(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(rows, columns, dtype=dtype, device="cpu")
 
 
 def _columns(

@@ -6,7 +6,7 @@ With `u` uniform in [0, 1), and `top` the largest finite magnitude in a block:
 
 The expected value of `code * scale` is `x`, and zero stays zero. The most negative code is kept
 for inf and NaN, and decodes to inf. `u` is a hash of a 64-bit key and the value's position, so it
-needs no state and no generator.
+needs no generator. The key is read from the device, so that a CUDA graph's replays can differ.
 """
 
 import torch
@@ -22,13 +22,13 @@ def _int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
 
-def _noise(key: int, start: int, count: int, device: torch.device) -> torch.Tensor:
+def _noise(key: torch.Tensor, start: int, count: int) -> torch.Tensor:
     """24 random bits for each of the positions from `start` on."""
     a, b, c = map(_int32, MULTIPLIERS)
-    x = torch.arange(count, dtype=torch.int32, device=device)
-    x.mul_(a).add_(_int32(start * a + key))
+    x = torch.arange(count, dtype=torch.int32, device=key.device)
+    x.mul_(a).add_((key + _int32(start * a)).int())
     x ^= (x >> 16) & 0xFFFF
-    x.mul_(b).bitwise_xor_(_int32(key >> 32))
+    x.mul_(b).bitwise_xor_((key >> 32).int())
     x ^= (x >> 13) & 0x7FFFF
     return (x.mul_(c) >> 8) & 0xFFFFFF
 
@@ -56,16 +56,17 @@ def _to_cells(values: torch.Tensor, noise: torch.Tensor, bits: int) -> torch.Ten
     return torch.cat([codes.reshape(len(scales), -1), scales], dim=1).view(-1)
 
 
-def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: int) -> None:
+def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: torch.Tensor | None) -> None:
     """Store contiguous `values` in `out`."""
     if not wire.narrow:
         out.copy_(values.view_as(out))
         return
+    assert key is not None
     values, out = values.view(-1), out.view(-1)
     chunk = _CPU_CHUNK if values.is_cpu else 256 * _CPU_CHUNK
     for start in range(0, len(values), chunk):
         part = values[start : start + chunk].float()
-        noise = _noise(key, start, len(part), part.device)
+        noise = _noise(key, start, len(part))
         coded = _to_cells(part, noise, wire.narrow) if wire.coded else _to_bf16(part, noise)
         out[wire.units(start) : wire.units(start + len(part))] = coded
 

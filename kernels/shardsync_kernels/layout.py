@@ -5,7 +5,6 @@ a slot that is padded with zeros. Slots start aligned, so one odd-sized tensor d
 others off the 128-bit path.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -79,6 +78,12 @@ class Layout:
             self._shard_shapes[rank] = shapes
         return self._shard_shapes[rank]
 
+    def index_table(self, values: tuple[int, ...], device: torch.device) -> torch.Tensor:
+        """`values` on `device`, uploaded once and kept as long as this layout."""
+        if (values, device) not in self.cache:
+            self.cache[values, device] = torch.tensor(values, dtype=torch.int64, device=device)
+        return self.cache[values, device]
+
     def check(self, tensors: Sequence[torch.Tensor | None], rank: int | None = None) -> None:
         """Refuse tensors that do not fit their slots: whole ones, or `rank`'s shards."""
         shapes = self.shapes if rank is None else self.shard_shapes(rank)
@@ -102,9 +107,3 @@ def plan(slots: Sequence[Slot], world: int, *wires: Wire, parts: int = 1) -> Lay
     align = max(wire.align for wire in wires)
     granule = max(wire.granule for wire in wires) * parts
     return Layout(slots, world, align, granule)
-
-
-@functools.lru_cache(maxsize=64)
-def index_table(values: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """`values` on `device`, uploaded once."""
-    return torch.tensor(values, dtype=torch.int64, device=device)

@@ -1,7 +1,7 @@
 """The kernels as torch operations. They run on any device and take any float or complex dtype.
 
 Rows are contiguous tensors of `wire.dtype`. Targets are contiguous, and have the shapes of their
-slots' shards. `key` seeds the rounding of a narrow wire.
+slots' shards. `key`, one int64 on the rows' device, seeds the rounding of a narrow wire.
 """
 
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from . import arrange, codec
-from .layout import Layout, index_table
+from .layout import Layout
 from .wire import Wire
 
 # A sum of several rows goes through the CPU in pieces of this many elements for each thread, which
@@ -27,7 +27,7 @@ def pack(
     *,
     scale: float = 1.0,
     order: tuple[int, ...] | None = None,
-    key: int = 0,
+    key: torch.Tensor | None = None,
     watch: torch.Tensor | None = None,
 ) -> None:
     """Write rank `order[i]`'s shards, scaled, to `out[i]`. A missing tensor is zeros.
@@ -40,7 +40,7 @@ def pack(
     arrange.fill_rows(layout, tensors, rows)
     if staged:
         if order is not None:
-            rows = rows.index_select(0, index_table(order, out.device))
+            rows = rows.index_select(0, layout.index_table(order, out.device))
         codec.encode(rows if scale == 1 else rows.mul_(scale), out, wire, key)
     if watch is not None:
         slots = (rows if wire.narrow else out).split(layout.spans, dim=1)
@@ -86,7 +86,7 @@ def relay(
     out_wire: Wire,
     *,
     divisor: float = 1.0,
-    key: int = 0,
+    key: torch.Tensor | None = None,
 ) -> None:
     """Sum `rows` in order, divide, and store the result as one row for the next hop."""
     sources = _decoded(rows.unbind(), wire)

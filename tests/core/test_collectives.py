@@ -13,7 +13,7 @@ from shardsync._core.agreement import agree
 from shardsync._core.axis import Axis
 from shardsync._core.collectives import Request, direct, plan_collective
 from shardsync._core.context import Context, Scratch
-from shardsync._demo.meters import bytes_written
+from shardsync._demo.meters import Collectives, bytes_written
 from shardsync_kernels import Slot
 from tests.support.oracle import assert_near, data, everyones, hosts
 
@@ -67,10 +67,10 @@ def bytes_leaving(on):
     """Counts what this rank's exchanges address to ranks on other hosts."""
     total, exchange = [0], Axis.exchange
 
-    def counting(axis, send, receive, members=None):
-        away = [member for member in members or range(4) if on[member] != on[axis.rank]]
+    def counting(axis, send, receive):
+        away = [rank for rank in axis.ranks if on[rank] != on[dist.get_rank()]]
         total[0] += len(away) * send[0].nbytes
-        exchange(axis, send, receive, members)
+        exchange(axis, send, receive)
 
     with mock.patch.object(Axis, "exchange", counting):
         yield total
@@ -129,6 +129,16 @@ def test_fp16_sums_do_not_overflow(gathers, algorithm):
     case = Case([Slot((64,), 0)], gathers, torch.float16, algorithm=algorithm)
     value = 30_000 if algorithm == "native" else 60_000
     assert (case.run([torch.full((64,), value, dtype=torch.float16)]) == value).all()
+
+
+@KINDS
+def test_two_level_makes_an_all_to_all_on_a_group_for_each_hop(gathers):
+    case = Case(LARGE, gathers, on="abba", algorithm="two_level")
+    near, far = (dist.get_process_group_ranks(hop.axis.group) for hop in case.collective.hops)
+    assert near in ([0, 3], [1, 2]) and far in ([0, 1], [2, 3])
+    with Collectives() as seen:
+        case.run()
+    assert seen.calls == ["alltoall_base_"] * (4 if gathers else 2)
 
 
 def test_two_level_halves_the_bytes_between_hosts_of_two_ranks():

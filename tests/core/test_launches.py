@@ -35,7 +35,6 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
     model = Handover(*(torch.zeros(3 + index % 5) for index in range(tensors))).to(device)
     gradients = [data(shape=p.shape).to(device) for p in model.parameters()]
     policy = ReducePolicy("exchange", kernels="triton", wire=wire)
-    getattr(shardsync, how)(model, mesh=mesh(device, dp=4), reduce=policy)
     axis = shardsync._core.axis.Axis
     with (
         mock.patch.object(fused.packing, "pack_kernel", Recorder("pack")),
@@ -45,6 +44,7 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
         mock.patch.object(axis, "exchange", lambda *args: made.append("message")),
         mock.patch.object(axis, "gather", lambda *args: made.append("message")),
     ):
+        getattr(shardsync, how)(model, mesh=mesh(device, dp=4), reduce=policy)
         model(*gradients).backward()
         made.clear()
         with no_host_synchronisation():

@@ -11,6 +11,7 @@ import shardsync
 from shardsync import ReducePolicy
 from shardsync._fsdp.family import InFlight
 from tests.support.handover import Handover, from_local, placed
+from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import BF16, FRONT_ENDS, Experts, Net, data, hosts, parallelise, shard
 from tests.support.pool import mesh
 from tests.support.streams import StreamCheck, no_host_synchronisation
@@ -38,6 +39,18 @@ class Routed(Experts):
         return super().forward(x, torch.distributed.get_rank() % 2)
 
 
+def two_groups():
+    common = torch.distributed.fsdp._fully_shard._fsdp_common
+    if not hasattr(common, "ShardPlacementResult"):
+        pytest.skip("this torch has no per-parameter meshes")
+    experts = common.FSDPMeshInfo(mesh(dp=2, tp=2)["dp"], shard_mesh_dim=0)
+
+    def placement(parameter):
+        return common.ShardPlacementResult(Shard(0), experts) if parameter.dim() == 1 else None
+
+    return shard(Net(layers=3), shard_placement_fn=placement)
+
+
 def with_hook():
     model = shard(Net())
     for module in (model, *model.layers):
@@ -57,6 +70,7 @@ PATHS = {
     "two_level": lambda: shard(Net(), reduce=ReducePolicy("two_level", wire="int8", watch=True)),
     "hsdp": lambda: shard(Net(layers=4), mesh(r=2, s=2)),
     "hook": with_hook,
+    "two groups": two_groups,
     "unused": lambda: shard(Routed()),
     "tp": lambda: shard(Partials(mesh(dp=2, tp=2)["tp"]), mesh(dp=2, tp=2)["dp"]),
     "fsdp stepped": lambda: stepped("fully_shard"),
@@ -122,17 +136,41 @@ def test_freeing_a_message_early_is_a_race():
         assert train("fsdp").races
 
 
-@pytest.mark.parametrize("path", ["fsdp", "hsdp", "replicate"])
+@pytest.mark.parametrize("path", ["fsdp", "hsdp", "two groups", "replicate"])
 def test_compute_never_waits_on_the_collective_it_has_just_issued(path):
-    check, latest, overlapped = train(path), None, 0
+    check, issued, overlapped = train(path), [], 0
     for name, collective, stream, number, follows in check.log:
         if collective and "alltoall" in name:
             assert stream is not check.compute
-            latest = stream.id, number
-        elif latest and name == "aten::mm":  # the next block's backward
-            assert follows.get(latest[0], -1) < latest[1]
-            overlapped += 1
+            issued.append((stream.id, number))
+        elif issued and name == "aten::mm":  # the next block's backward
+            assert all(follows.get(side, -1) < number for side, number in issued)
+            issued, overlapped = [], overlapped + 1
     assert overlapped
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_replicate_sends_early_only_what_cannot_block_the_host(kernels):
+    """A blocked host could wait for a peer that waits for it in SyncBatchNorm's collective."""
+    if kernels == "triton" and not pytest.importorskip("shardsync_kernels.fused").INTERPRETED:
+        pytest.skip("needs Triton's interpreter")
+    model = Net(layers=1)
+    model.layers[0] = nn.Sequential(*reversed(model.layers[0]))  # so that the buckets change
+    early = []
+
+    def step(x):
+        loss = model(x, lambda layer, x: layer[0](layer[2](x)))
+        x.register_hook(lambda _: early.append(sum(entry[1] for entry in check.log)))
+        check.log.clear()
+        loss.backward()
+
+    first, second = (data(step=step).requires_grad_() for step in range(2))
+    with quick_interpreter(), StreamCheck().recording() as check:
+        parallelise("replicate", model, reduce=ReducePolicy(kernels=kernels, wire="int8"))
+        step(first)
+        with no_host_synchronisation(allow_numpy=True):
+            step(second)
+    assert early[0] == 0 and early[1] > 0
 
 
 @pytest.mark.parametrize("how", FRONT_ENDS)
@@ -143,7 +181,5 @@ def test_a_usual_step_has_no_host_synchronisation(how, policy):
     model, x = parallelise(how, Partials(on["tp"]), **extra), data()
     model(x).backward()
     model.zero_grad()
-    if how == "replicate":  # its second step plans the buckets in their final order
-        model(x).backward()
     with no_host_synchronisation():
         model(x).backward()

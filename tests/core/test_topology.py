@@ -18,8 +18,11 @@ def cluster(hosts, each):
         (cluster(1, 8), Load(1000, 2, 4), "native"),
         (cluster(8, 1), MIXED, "exchange"),
         (cluster(128, 1), MIXED, "native"),
-        (cluster(8, 8), MIXED, "two_level"),
-        (cluster(2, 8), FP32, "two_level"),
+        (cluster(1, 8), Load(10_000_000, 2, 4), "native"),  # not worth a communicator's memory
+        (cluster(1, 2), Load(10_000_000, 2, 4), "exchange"),
+        (cluster(8, 8), MIXED, "native"),
+        (cluster(2, 2), MIXED, "native"),
+        (cluster(2, 8), FP32, "native"),
         (cluster(128, 8), MIXED, "native"),
         (cluster(8, 8), FP32._replace(gathers=True), "native"),
         (cluster(128, 8), MIXED._replace(narrow=1.03), "two_level"),

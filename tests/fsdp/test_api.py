@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -60,11 +61,36 @@ def test_a_wrong_reduce_names_the_cure(reduce):
         shardsync.fully_shard(nn.Linear(2, 2), reduce=reduce)
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.15.0a0+git"])
-def test_an_unsupported_torch_is_refused(version, monkeypatch):
+ENTRY_POINTS = {
+    "fully_shard": lambda: shardsync.fully_shard(nn.Linear(2, 2)),
+    "attach": lambda: shardsync.attach(nn.Linear(2, 2)),
+    "replicate": lambda: shardsync.replicate(nn.Linear(2, 2)),
+    "HookState": lambda: shardsync.HookState(None),
+}
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+@pytest.mark.parametrize("version", ["2.10.0", "2.17.0a0+git"])
+def test_an_untested_torch_is_refused(version, entry, monkeypatch):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(RuntimeError, match=f"2.11 to 2.14, and torch {version[:6]}.*pip install"):
-        shardsync.fully_shard(nn.Linear(2, 2))
+    message = (
+        f"2.11 to 2.16, and torch {version[:6]}.*pip install.*SHARDSYNC_ALLOW_UNTESTED_TORCH=1"
+    )
+    with pytest.raises(RuntimeError, match=message):
+        ENTRY_POINTS[entry]()
+
+
+@pytest.mark.ranks
+def test_an_untested_torch_can_be_tried():
+    model, single = twins(Net())
+    with (
+        mock.patch.object(torch, "__version__", "2.17.0"),
+        mock.patch.dict(os.environ, SHARDSYNC_ALLOW_UNTESTED_TORCH="1"),
+        pytest.warns(UserWarning, match="untested on torch 2.17.0"),
+    ):
+        shard(model)
+    backward(model, single)
+    assert_grads(model, single)
 
 
 def test_attach_needs_an_fsdp_module():

@@ -36,6 +36,7 @@ def test_ranks_that_differ_all_get_an_error(difference, message):
         model(data())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3, dying=2)
 @pytest.mark.parametrize("width", [8, 1024], ids=["packed", "direct"])
 def test_a_rank_that_dies_leaves_no_half_reduced_gradient(width):
@@ -54,6 +55,7 @@ def test_a_rank_that_dies_leaves_no_half_reduced_gradient(width):
     assert torch.equal(model.weight.grad.to_local(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", FRONT_ENDS)
 def test_memory_stays_flat_over_a_thousand_steps(how):

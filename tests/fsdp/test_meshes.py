@@ -13,6 +13,7 @@ from shardsync import ReducePolicy
 from tests.support.handover import Handover, from_local, placed
 from tests.support.oracle import (
     BF16,
+    TORCH,
     Experts,
     Net,
     assert_grads,
@@ -114,6 +115,23 @@ def test_shard_placement_fn():
         backward(model, single, step)
     assert model.layers[0][2].weight.grad.placements == (Shard(1),)
     assert_grads(model, single)
+
+
+@pytest.mark.parametrize("hook", [False, True])
+@pytest.mark.parametrize("hidden", [11, 5], ids=["short shard", "empty shard"])
+def test_uneven_shards_on_a_later_dimension(hidden, hook):
+    if TORCH < (2, 16):
+        pytest.skip("this torch shards only the first dimension unevenly")
+    seen = []
+    for reduce in (None, shardsync):
+        model, single = twins(Net(hidden=hidden))
+        shard(model, reduce=reduce, shard_placement_fn=lambda p: Shard(p.dim() - 1))
+        if hook:
+            model.layers[0].set_all_reduce_hook(lambda flat: seen.append(flat.clone()))
+        for step in range(2):
+            backward(model, single, step)
+        assert_grads(model, single)
+    torch.testing.assert_close(seen[:2], seen[2:])
 
 
 def test_per_parameter_meshes_for_expert_parallelism():

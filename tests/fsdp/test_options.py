@@ -1,6 +1,8 @@
 """Accumulation, precision and the rest of FSDP2's arguments and setters."""
 
 import copy
+import dataclasses
+import inspect
 import tempfile
 
 import pytest
@@ -172,8 +174,15 @@ SETTERS = {
     "set_reduce_scatter_max_input_buffers": lambda m, _: m.set_reduce_scatter_max_input_buffers(3),
     "set_separate_reduce_scatter_group": lambda m, last: m.set_separate_reduce_scatter_group(last),
     "set_custom_all_gather": lambda m, _: m.set_custom_all_gather(comms().DefaultAllGather()),
+    "set_keep_unsharded_storage": lambda m, last: m.set_keep_unsharded_storage(not last),
+    "set_unshard_in_current_stream": lambda m, last: m.set_unshard_in_current_stream(not last),
+    "get_all_gather_copy_in_stream": lambda m, _: m.get_all_gather_copy_in_stream(),
+    "unshard": lambda m, _: m.unshard(),
+    "reshard": lambda m, _: m.reshard(),
 }
 REFUSED = {
+    "set_custom_all_reduce": lambda m: m.set_custom_all_reduce(object()),
+    "set_reduce_scatter_input_fn": lambda m: m.set_reduce_scatter_input_fn(lambda *_, **__: None),
     "set_custom_reduce_scatter": lambda m: m.set_custom_reduce_scatter(object()),
     "set_allocate_memory_from_process_group_for_comm": lambda m: (
         m.set_allocate_memory_from_process_group_for_comm(True)
@@ -184,6 +193,9 @@ REFUSED = {
     ),
 }
 TESTED_ELSEWHERE = {
+    "finalize_backward",
+    "reset_iter_state",
+    "set_manual_backward_finalization",
     "set_all_reduce_hook",
     "set_force_sum_reduction_for_comms",
     "set_gradient_divide_factor",
@@ -202,9 +214,23 @@ def needs(setter):
         pytest.skip(f"this torch has no {setter}")
 
 
-def test_every_setter_is_accounted_for():
-    setters = {name for name in vars(fsdp.FSDPModule) if name.startswith("set_")}
-    assert setters <= {*SETTERS, *REFUSED, *TESTED_ELSEWHERE}
+def test_all_of_fsdp2s_interface_is_accounted_for():
+    """A new name here may change how gradients are reduced. Honour or refuse it, and test that."""
+    methods = {name for name in vars(fsdp.FSDPModule) if not name.startswith("_")}
+    assert methods <= {*SETTERS, *REFUSED, *TESTED_ELSEWHERE}
+    known = {
+        "MixedPrecisionPolicy": """param_dtype reduce_dtype output_dtype cast_forward_inputs
+            param_dtype_override_fn""",
+        "OffloadPolicy": "",
+        "CPUOffloadPolicy": "pin_memory",
+        "DataParallelMeshDims": "shard replicate",
+    }
+    for name, kind in vars(fsdp._fully_shard).items():
+        if dataclasses.is_dataclass(kind):
+            assert {field.name for field in dataclasses.fields(kind)} <= set(known[name].split())
+    arguments = """module mesh reshard_after_forward shard_placement_fn mp_policy offload_policy
+        ignored_params dp_mesh_dims"""
+    assert set(inspect.signature(fsdp.fully_shard).parameters) <= set(arguments.split())
 
 
 @pytest.mark.parametrize("setter", SETTERS)
@@ -222,10 +248,20 @@ def test_setters_in_the_middle_of_training(setter):
 @pytest.mark.parametrize("setter", REFUSED)
 def test_setters_that_replace_the_reduce_scatter_are_refused(setter):
     needs(setter)
-    model = shard(Net())
+    model = shard(Net(), mesh(r=2, s=2))
     REFUSED[setter](model)
     with pytest.raises(NotImplementedError, match=f"{setter} was called on .*shardsync.detach"):
         model(data())
+
+
+@pytest.mark.parametrize("setter", ["set_custom_all_reduce", "set_reduce_scatter_input_fn"])
+def test_a_refused_setter_can_be_undone(setter):
+    needs(setter)
+    model, single = twins(Net())
+    REFUSED[setter](shard(model, mesh(r=2, s=2)))
+    getattr(model, setter)(None)
+    backward(model, single)
+    assert_grads(model, single)
 
 
 def test_set_reduce_scatter_unused_params_gives_zeros_as_stock_does():

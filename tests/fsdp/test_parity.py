@@ -1,6 +1,6 @@
 """A transformer over ten optimiser steps, against one process.
 
-These run on GPUs where there are any: on NCCL with four, and otherwise on gloo, sharing them.
+These run on GPUs where there are any: on NCCL, sharing them if there are under four.
 """
 
 import math
@@ -15,7 +15,7 @@ from shardsync._demo import text
 from shardsync._demo.model import Config, Transformer, shard, tensor_parallel
 from shardsync._demo.ranks import best_device
 from tests.support.interpreter import quick_interpreter
-from tests.support.oracle import BF16, assert_grads, assert_near, dp_ranks, whole
+from tests.support.oracle import BF16, TORCH, assert_grads, assert_near, dp_ranks, whole
 from tests.support.pool import mesh
 
 CONFIG = Config(width=32, hidden=44, layers=1, vocabulary=128)
@@ -86,6 +86,14 @@ def test_bf16_gradients_are_summed_in_fp32_in_rank_order(width):
     model = shard(Transformer(config), mesh(dp=4), mp_policy=BF16)
     model(batch.chunk(4)[dist.get_rank()]).backward()
     single = Transformer(config).bfloat16()
-    each = [torch.autograd.grad(single(rows), list(single.parameters())) for rows in batch.chunk(4)]
+    each = []
+    for rows in batch.chunk(4):
+        for parameter in single.parameters():  # FSDP2 now leaves the CPU's RMSNorm its fp32 result
+            parameter.grad, parameter.grad_dtype = (
+                None,
+                None if TORCH >= (2, 15) else torch.bfloat16,
+            )
+        single(rows).backward()
+        each.append([parameter.grad for parameter in single.parameters()])
     for parameter, (a, b, c, d) in zip(model.parameters(), zip(*each), strict=True):
         assert torch.equal(whole(parameter.grad), (a.float() + b + c + d) / 4)

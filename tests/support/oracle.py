@@ -12,10 +12,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 import shardsync
+from shardsync._core import version
 from shardsync._demo import meters
 
 from .pool import mesh
 
+TORCH = version.installed()
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 WIDTH = 6
 TINY = 3e-4  # a `bucket_mb` that gives Net several buckets

@@ -33,16 +33,19 @@ class Pool:
         self.processes, self.pipes = [], []
         self.folder, self.world, self.generation = None, None, 0
 
-    def run(self, function, arguments, world=SIZE, dying=None):
-        """Rank `dying` is meant to exit."""
+    def run(self, function, arguments, world=SIZE, dying=None, fresh=False, debug="OFF"):
+        """Rank `dying` is meant to exit. A `fresh` test has a default group to itself.
+
+        `debug` is that group's TORCH_DISTRIBUTED_DEBUG.
+        """
         if not self.processes:
             self.start()
-        if world != self.world:
+        if world != self.world or fresh:
             self.world, self.generation = world, self.generation + 1
         store = str(Path(self.folder.name) / str(self.generation))
         pending = self.pipes[:world]
         for pipe in pending:
-            pipe.send((function, arguments, world, store))
+            pipe.send((function, arguments, world, store, debug))
         died = False
         failures, skips, deadline = [], [], time.monotonic() + TEST_TIMEOUT
         while pending and (ready := wait(pending, max(0, deadline - time.monotonic()))):
@@ -59,8 +62,9 @@ class Pool:
                 skips += [text] * (outcome == "skipped")
         if pending or died:
             self.close()
-        if failures or pending:
+        if failures or pending or fresh:
             self.world = None
+        if failures or pending:
             pytest.fail(failures[0] if failures else "the ranks timed out", pytrace=False)
         if skips:
             pytest.skip(skips[0])
@@ -87,19 +91,21 @@ class Pool:
 def _serve(rank, pipe):
     from shardsync._demo import ranks
 
+    faulthandler.enable()
     ranks.use_loopback()
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     joined = None
     while True:
-        function, arguments, world, path = pipe.recv()
+        function, arguments, world, path, debug = pipe.recv()
         faulthandler.dump_traceback_later(TEST_TIMEOUT - 5)  # show where a rank hangs
         try:
             if path != joined:
+                mesh.cache_clear()
+                _forget_meshes()
                 if dist.is_initialized():
-                    mesh.cache_clear()
-                    _forget_meshes()
                     dist.destroy_process_group()
+                dist.set_debug_level(getattr(dist.DebugLevel, debug))
                 options = {"rank": rank, "world_size": world, "timeout": COLLECTIVE_TIMEOUT}
                 store = dist.FileStore(path, world)
                 ranks.join(ranks.best_device(), rank, SIZE, store=store, **options)

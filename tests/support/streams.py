@@ -129,13 +129,17 @@ class StreamCheck(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def no_host_synchronisation():
-    """Fail on whatever would make the host wait for a GPU, or upload a table to one."""
+def no_host_synchronisation(allow_numpy=False):
+    """Fail on whatever would make the host wait for a GPU, or upload a table to one.
+
+    Triton's interpreter needs `allow_numpy`.
+    """
 
     def refuse(*args, **kwargs):
         raise AssertionError("this would synchronise the host")
 
-    reads = dict.fromkeys(["item", "tolist", "numpy", "cpu", "nonzero"], refuse)
+    reads = dict.fromkeys(["item", "tolist", "nonzero"], refuse)
+    reads |= {} if allow_numpy else dict.fromkeys(["numpy", "cpu"], refuse)
     reads |= dict.fromkeys(["__bool__", "__int__", "__float__"], refuse)
     with mock.patch.multiple(torch.Tensor, **reads), mock.patch.object(torch, "tensor", refuse):
         yield

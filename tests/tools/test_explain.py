@@ -65,6 +65,14 @@ def test_identical_blocks_collapse_and_a_preview_needs_no_step():
     assert "exchange (the default on gloo)" in preview
 
 
+def test_a_preview_changes_no_gradient():
+    on, shape = mesh(dp=2, tp=2), (300, 220)  # too large to be summed over TP without need
+    model = Handover(placed(torch.zeros(shape), on["tp"], Replicate()))
+    explain(shardsync.replicate(model, mesh=on["dp"]))
+    model(placed(data(on["dp"].get_local_rank(), shape=shape), on["tp"], Replicate())).backward()
+    assert torch.equal(model.p0.grad.to_local(), (data(0, shape=shape) + data(1, shape=shape)) / 2)
+
+
 def test_steps_and_slow_paths():
     on = mesh(dp=2, tp=2)
     wanted = (Replicate(), Shard(0), Shard(0))

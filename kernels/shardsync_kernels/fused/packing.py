@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .. import twin
-from ..layout import Layout, index_table
+from ..layout import Layout
 from ..wire import Wire
 from . import launch
 from .rows import finite, store_row
@@ -48,7 +48,7 @@ def _note_nonfinite(
     tl.store(flag, 1, tl.min(finite(x).to(tl.int32)) == 0)
 
 
-@triton.jit(do_not_specialize=["first_slot", "first_tile", "size", "key"])
+@triton.jit(do_not_specialize=["first_slot", "first_tile", "size"])
 def pack_kernel(
     words: tl.tuple,
     slots: tl.tensor,
@@ -60,7 +60,7 @@ def pack_kernel(
     order: tl.tensor | None,
     watch: tl.tensor | None,
     scale: tl.float32,
-    key: tl.int64,
+    key: tl.tensor | None,
     NARROW: tl.constexpr,
     BLOCK: tl.constexpr,
     SOFT_BF16: tl.constexpr,
@@ -103,7 +103,7 @@ def pack(
     *,
     scale: float = 1.0,
     order: tuple[int, ...] | None = None,
-    key: int = 0,
+    key: torch.Tensor | None = None,
     watch: torch.Tensor | None = None,
 ) -> None:
     if not launch.supported(tensors, wire) or layout.world > launch.MAX_ROWS:
@@ -112,7 +112,7 @@ def pack(
     layout.check(tensors)
     launch.check_rows(out, wire, layout.world * layout.size)
     dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-    table = None if order is None else index_table(order, out.device)
+    table = None if order is None else layout.index_table(order, out.device)
     block = launch.block_for(wire)
     for count, leading in launch.launches(layout, launch.words(dense), block, out.device):
         arguments = (*leading, out, layout.size, table, watch, float(scale), key)

@@ -64,13 +64,13 @@ def reduce_kernel(
             start += STEP
 
 
-@triton.jit(do_not_specialize=["size", "key"])
+@triton.jit(do_not_specialize=["size"])
 def relay_kernel(
     rows: tl.tensor,
     out: tl.tensor,
     size: tl.int64,
     divisor: tl.float32,
-    key: tl.int64,
+    key: tl.tensor | None,
     SOURCES: tl.constexpr,
     NARROW: tl.constexpr,
     OUT_NARROW: tl.constexpr,
@@ -122,7 +122,7 @@ def relay(
     out_wire: Wire,
     *,
     divisor: float = 1.0,
-    key: int = 0,
+    key: torch.Tensor | None = None,
 ) -> None:
     if not launch.supported((), wire, out_wire):
         twin.relay(rows, wire, out, out_wire, divisor=divisor, key=key)

@@ -24,8 +24,9 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise(key: tl.tensor, at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    x = (at.to(tl.uint32) + positions(SIZE).to(tl.uint32)) * MIX_A + key.to(tl.uint32)
-    x = ((x ^ (x >> 16)) * MIX_B) ^ (key.to(tl.int64) >> 32).to(tl.uint32)
+    bits = tl.load(key)
+    x = (at.to(tl.uint32) + positions(SIZE).to(tl.uint32)) * MIX_A + bits.to(tl.uint32)
+    x = ((x ^ (x >> 16)) * MIX_B) ^ (bits >> 32).to(tl.uint32)
     return (((x ^ (x >> 13)) * MIX_C) >> 8).to(tl.int32)
 
 
@@ -51,7 +52,7 @@ def store_row(
     at: tl.tensor,
     count: tl.tensor,
     x: tl.tensor,
-    key: tl.tensor,
+    key: tl.tensor | None,
     NARROW: tl.constexpr,
     SOFT_BF16: tl.constexpr,
 ) -> None:

@@ -9,12 +9,18 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import capture
 from .axis import Axis
 from .topology import Hosts
 
 
+def host_name() -> str:
+    return os.environ.get("SHARDSYNC_HOST") or socket.gethostname()
+
+
 def gather(axis: Axis, value: Any) -> list[Any]:
     """Every rank's `value`. Synchronises the host."""
+    capture.refuse("a first step, or the first after a change to the model,", capture.WARM_UP)
     values = [value] * axis.size
     if axis.size > 1 and axis.backend != "fake":
         dist.all_gather_object(values, value, group=axis.group)
@@ -27,7 +33,7 @@ def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
     A difference found on one axis travels along the later ones, and so reaches the whole mesh.
     """
     digest = hashlib.sha256("\n".join(description).encode()).digest()
-    host = os.environ.get("SHARDSYNC_HOST") or socket.gethostname()
+    host = host_name()
     hosts: dict[tuple[int, ...], Hosts] = {}
     problem = None
     for axis in axes:

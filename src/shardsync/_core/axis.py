@@ -1,6 +1,7 @@
 """One mesh axis as this rank sees it, and the ways in which rows move along it."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import topology
-from .groups import backend_of, own_group
+from .groups import backend_name, own_group
 
 # torch 2.13 renamed these two.
 all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -22,6 +23,7 @@ _ALL_TO_ALL = (
 )
 _BLOCKING: Any = dist.distributed_c10d.AllToAllOptions()
 _BLOCKING.asyncOp = False  # NCCL then runs on the current stream
+_connected: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 def _all_to_all(
@@ -44,49 +46,59 @@ class Axis:
         device: torch.device,
         purpose: str | None = None,
         ranks: Sequence[int] | None = None,
+        max_channels: int | None = None,
     ) -> None:
         self.name, self.parent, self.device, self.purpose = name, parent, device, purpose
         self.ranks = tuple(ranks or dist.get_process_group_ranks(parent))
         self.size, self.rank = len(self.ranks), self.ranks.index(dist.get_rank())
-        self.backend: str = backend_of(parent, device).name()
+        backend = backend_name(parent, device)
+        self.backend = "nccl" if backend.startswith("nccl") else backend
+        self._max_channels = max_channels
         self.hosts = topology.Hosts([None] * self.size)  # until `agreement.agree` learns better
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup:
         if self.purpose is None:
             return self.parent
-        return own_group(self.ranks, self.purpose, self.parent, self.device)
+        return own_group(self.ranks, self.purpose, self.parent, self.device, self._max_channels)
 
-    def exchange(
-        self, send: torch.Tensor, receive: torch.Tensor, members: Sequence[int] | None = None
-    ) -> None:
-        """Send row `i` to member `i`, and receive row `i` from it. By default all are members."""
-        if members is None and self.size <= topology.MAX_PEERS:
+    def for_exchange(self, members: Sequence[int] | None = None) -> "Axis":
+        """Where an exchange among `members` runs, or among all.
+
+        A subset needs a group of its own, or an all-to-all would message every rank. So does NCCL:
+        uncapped, it would set aside buffers for every channel to every peer.
+        """
+        if members is None and (self.backend != "nccl" or self.size == 1):
+            return self
+        ranks = self.ranks if members is None else [self.ranks[member] for member in members]
+        purpose = f"{self.purpose or 'fsdp'}-exchange"
+        return Axis(self.name, self.parent, self.device, purpose, ranks, topology.MAX_CHANNELS)
+
+    def connect(self) -> None:
+        """Make the group, and on NCCL its connections, which a first exchange would wait for."""
+        if self.size > 1 and self.group not in _connected and self.backend == "nccl":
+            send, receive = torch.zeros(2, self.size, 1, device=self.device)
+            self.exchange(send, receive)
+            _connected.add(self.group)
+
+    def exchange(self, send: torch.Tensor, receive: torch.Tensor) -> None:
+        """Send row `i` to rank `i`, and receive row `i` from it."""
+        if self.size <= topology.MAX_PEERS:
             _all_to_all(self.group, send.contiguous(), receive, [])
             return
-        if send.is_complex():
-            send, receive = torch.view_as_real(send), torch.view_as_real(receive)
-        # An all-to-all with empty splits will not do: NCCL would still message every rank.
-        members = members or range(self.size)
-        count, mine = len(members), members.index(self.rank)
-        receive[mine].copy_(send[mine])
-        for first in range(1, count, topology.MAX_PEERS):
-            steps = range(first, min(first + topology.MAX_PEERS, count))
-            ahead, behind = ([(mine + way * step) % count for step in steps] for way in (1, -1))
-            self.transfer(
-                [(send[row], members[row]) for row in ahead],
-                [(receive[row], members[row]) for row in behind],
-            )
+        receive[self.rank].copy_(send[self.rank])
+        for first in range(1, self.size, topology.MAX_PEERS):
+            steps = range(first, min(first + topology.MAX_PEERS, self.size))
+            ahead, behind = ([(self.rank + way * s) % self.size for s in steps] for way in (1, -1))
+            self.transfer([(send[i], i) for i in ahead], [(receive[i], i) for i in behind])
 
-    def gather(
-        self, row: torch.Tensor, receive: torch.Tensor, members: Sequence[int] | None = None
-    ) -> None:
-        """Send `row` to every member, and receive row `i` from member `i`."""
+    def gather(self, row: torch.Tensor, receive: torch.Tensor) -> None:
+        """Send `row` to every rank, and receive row `i` from rank `i`."""
         # gloo's all-gather is a ring with two more copies, and slower than an exchange.
-        if members is None and self.backend != "gloo":
+        if self.backend != "gloo":
             all_gather(receive.view(-1), row.view(-1), group=self.group)
         else:
-            self.exchange(row.view(1, -1).expand_as(receive), receive, members)
+            self.exchange(row.view(1, -1).expand_as(receive), receive)
 
     def swap(self, send: torch.Tensor, receive: torch.Tensor) -> None:
         """Trade one row with the other of two ranks."""
@@ -94,21 +106,18 @@ class Axis:
 
     def transfer(self, sends: Messages, receives: Messages) -> None:
         """Point-to-point messages, all at once. Between two ranks they are matched in order."""
-        group, device = self.group, self.device
-        if self.backend == "gloo" and device.type != "cpu":
+        if self.backend == "gloo" and self.device.type != "cpu":
             raise NotImplementedError(
-                "gloo cannot send GPU tensors point to point, as algorithm='two_level' and groups "
-                f"of over {topology.MAX_PEERS} ranks do. Use NCCL, or algorithm='native'."
+                "gloo cannot send GPU tensors point to point, as an exchange among over "
+                f"{topology.MAX_PEERS} ranks does. Use NCCL, or algorithm='native'."
             )
-        # What `dist.batch_isend_irecv` does, which takes only the groups that torch made.
-        batched = backend_of(group, device).supports_coalescing
-        if batched:
-            group._start_coalescing(device)
-        pending = [group.recv([tensor], peer, _TAG) for tensor, peer in receives]
-        pending += [group.send([tensor], peer, _TAG) for tensor, peer in sends]
-        for work in [group._end_coalescing(device)] if batched else pending:
-            if work is not None:
-                work.wait()
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, tag=_TAG, group_peer=peer)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for tensor, peer in messages
+        ]
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
 
 
 def axis_name(mesh: DeviceMesh, dim: int, default: str) -> str:

@@ -17,19 +17,28 @@ import torch.distributed as dist
 
 from shardsync_kernels import Slot, twin
 
+from . import capture
 from .axis import Axis
-from .collectives import Collective, Request, plan_collective
+from .collectives import Collective, Request, plan_collective, plan_mixed
 from .collectives.base import headroom
 from .context import Context
 from .early import EarlySteps
 from .entry import Entry, Local
+from .presence import Presence
 from .ranges import stage
+
+
+class Inputs(NamedTuple):
+    """The dtypes that hold a bucket's gradients exactly. The same on every rank."""
+
+    dtype: torch.dtype
+    wider: frozenset[int] = frozenset()  # the entries that need the reduce dtype instead
 
 
 class Packed(NamedTuple):
     """A bucket's gradients on their way. Hold it for as long as a side stream may read it."""
 
-    wire: torch.dtype
+    inputs: Inputs
     flags: torch.Tensor
     message: Any
     unpacked: Local | None = None  # instead of a message, if early steps must come first
@@ -39,20 +48,6 @@ class Stage(NamedTuple):
     collective: Collective
     members: list[int]  # indices of entries; the flags come after them
     divides: bool
-
-
-def _flags(present: Sequence[bool], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """inf or 0: the values that every scale, sum, cast and narrow wire keeps apart."""
-    if all(present):
-        return _all_present(len(present), dtype, device)
-    flags = torch.tensor([torch.inf if here else 0 for here in present], dtype=dtype, device="cpu")
-    return flags.to(device, non_blocking=True)
-
-
-@functools.cache
-def _all_present(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # A blocking copy, so that they are ready for every stream.
-    return torch.full((count,), torch.inf, dtype=dtype, device="cpu").to(device)
 
 
 class Bucket:
@@ -75,13 +70,14 @@ class Bucket:
         self.wide = torch.promote_types(reduce_dtype, torch.float32)
         self.early = EarlySteps(context, entries)
         self.watch: torch.Tensor | None = None  # entries this rank sent an inf or NaN for
-        self.last_wire: torch.dtype | None = None
+        self.last_inputs = Inputs(reduce_dtype)
+        self.presence = Presence()
         self.learned = all(entry.learned for entry in entries)
 
         self._slots = [e.slot._replace(dim=None) if gathers else e.slot for e in entries]
         self._slots.append(Slot((len(entries),), None, "the presence flags"))
         self.shapes = [slot.shard_shape(axis.size, axis.rank) for slot in self._slots]
-        self._first: dict[torch.dtype, Collective] = {}
+        self._first: dict[Inputs, Collective] = {}
         self._early_divisor = 1 if replicas is None else headroom(reduce_dtype, axis.size)
         for entry in entries:
             for marked in entry.marked:
@@ -97,6 +93,7 @@ class Bucket:
         A rank that lacks a gradient cannot see that its peers' is Partial, yet its shard will hold
         their partial sums. So the late sums are fixed now, from what every rank has seen.
         """
+        capture.refuse("a bucket's first reduction", capture.WARM_UP)
         seen = [entry.observe(gradient) for entry, gradient in zip(self.entries, gradients)]
         depth = 1 + max(e.placed.mesh.ndim for e in self.entries if e.placed is not None)
         table = [[found >> bit & 1 for bit in range(depth)] for found in seen]
@@ -108,6 +105,15 @@ class Bucket:
             if not entry.learned:
                 entry.learn(bool(anywhere), [dim for dim, bit in enumerate(partial) if bit])
         self.learned = True
+        self._first.clear()  # a preview may have planned for other late sums
+        for name in ("later", "_last_stage"):
+            vars(self).pop(name, None)
+
+    def connect(self, expected: Sequence[Inputs]) -> None:
+        """Make the communicators for these inputs. Collective, and blocks the host."""
+        for collective in [*map(self.first, expected), *(each.collective for each in self.later)]:
+            for part in collective.parts():
+                part.connect()
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
         for entry, gradient in zip(self.entries, gradients):
@@ -121,13 +127,12 @@ class Bucket:
                 entry.localize(local, index)
         return local
 
-    def pack(self, local: Local, present: Sequence[bool], wire: torch.dtype) -> Packed:
-        """`wire` must hold the gradients exactly, and be the same on every rank."""
-        flags = self._begin(present, wire)
+    def pack(self, local: Local, present: Sequence[bool], inputs: Inputs) -> Packed:
+        flags = self._begin(present, inputs)
         if any(work.steps for work in local.work.values()):
-            return Packed(wire, flags, None, local)
+            return Packed(inputs, flags, None, local)
         self.early.last_used = []
-        return Packed(wire, flags, self._pack([*local.tensors, flags], local, wire, self.watch))
+        return Packed(inputs, flags, self._pack([*local.tensors, flags], local, inputs, self.watch))
 
     def reduce_first(
         self,
@@ -151,7 +156,7 @@ class Bucket:
         for index, tensor in carry.items():
             outputs[index], adding[index] = tensor, adds
         now = divisor if self.replicas is None else self._early_divisor
-        self.first(packed.wire).finish(message, outputs, adding, now)
+        self.first(packed.inputs).finish(message, outputs, adding, now)
         return carry
 
     def reduce_rest(
@@ -174,17 +179,17 @@ class Bucket:
 
     def average(self, gradients: Sequence[torch.Tensor]) -> None:
         """All three steps in place, for an all-reduce of plain gradients that are all here."""
-        flags = self._begin([True] * len(gradients), self.reduce_dtype)
-        self.first(self.reduce_dtype).average([*gradients, flags.clone()], self.watch)
+        flags = self._begin([True] * len(gradients), inputs := Inputs(self.reduce_dtype))
+        self.first(inputs).average([*gradients, flags.clone()], self.watch)
 
-    def first(self, wire: torch.dtype) -> Collective:
-        if wire not in self._first:
+    def first(self, inputs: Inputs) -> Collective:
+        if inputs not in self._first:
             # Sums that are not final stay wide, so that how they were sent leaves no trace.
             summed = self.wide if self.gathers and self.later else self.reduce_dtype
-            first = self.wide if self.axis.size == 1 and self.model_axes else wire
+            first = self.wide if self.axis.size == 1 and self.model_axes else inputs.dtype
             request = Request(self.axis, self._slots, self.gathers, first, summed)
-            self._first[wire] = plan_collective(self.context, request)
-        return self._first[wire]
+            self._first[inputs] = plan_mixed(self.context, request, inputs.wider)
+        return self._first[inputs]
 
     @functools.cached_property
     def later(self) -> list[Stage]:
@@ -211,19 +216,22 @@ class Bucket:
         }
         return {**last, len(self.entries): None}
 
-    def _begin(self, present: Sequence[bool], wire: torch.dtype) -> torch.Tensor:
-        self.last_wire = wire
-        flags = _flags(present, wire, self.context.device)
+    def _begin(self, present: Sequence[bool], inputs: Inputs) -> torch.Tensor:
+        self.last_inputs = inputs
+        flags = self.presence.flags(present, inputs.dtype, self.context.device)
         if self.context.policy.watch and self.watch is None:
             self.watch = flags.new_zeros(len(self._slots), dtype=torch.uint8)
         return flags
 
     def _pack_after_early_steps(self, packed: Packed, local: Local) -> Any:
-        tensors = self.early.run(local, packed.flags, packed.wire)
+        wire, wider = packed.inputs
+        if any(work.steps and index in wider for index, work in local.work.items()):
+            wire = self.reduce_dtype
+        tensors = self.early.run(local, packed.flags, wire)
         if self.watch is None:
-            return self._pack(tensors, local, packed.wire, None)
+            return self._pack(tensors, local, packed.inputs, None)
         noted = torch.zeros_like(self.watch)
-        message = self._pack(tensors, local, packed.wire, noted)
+        message = self._pack(tensors, local, packed.inputs, noted)
         for index, work in local.work.items():
             if work.steps and (own := local.tensors[index]) is not None:
                 noted[index] = twin.holds_nonfinite(own)  # pack saw the peers' values too
@@ -234,7 +242,7 @@ class Bucket:
         self,
         tensors: list[torch.Tensor | None],
         local: Local,
-        wire: torch.dtype,
+        inputs: Inputs,
         watch: torch.Tensor | None,
     ) -> Any:
         for index, work in local.work.items():
@@ -242,4 +250,4 @@ class Bucket:
                 tensors[index] = None
             elif work.divisor != 1 and (tensor := tensors[index]) is not None:
                 tensors[index] = tensor.to(self.wide) / work.divisor
-        return self.first(wire).pack(tensors, watch)
+        return self.first(inputs).pack(tensors, watch)

@@ -48,7 +48,7 @@ class Context:
         self._label, self._keys_drawn = label, 0
 
     def noise_key(self) -> int:
-        """63 bits that differ by seed, rank, owner and call, and by nothing else."""
+        """A first key: 63 bits that differ by seed, rank, owner and call, and by nothing else."""
         self._keys_drawn += 1
         text = f"{self.policy.seed}/{dist.get_rank()}/{self._label}/{self._keys_drawn}"
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big") >> 1

@@ -4,59 +4,108 @@ NCCL runs one collective at a time on a communicator, in the order of issue. On 
 a late tensor-parallel sum would hold up the next block's backward, and `replicate`'s buckets could
 interleave differently on each rank with FSDP's or SyncBatchNorm's calls.
 
-`dist.new_group` is avoided where possible: it numbers groups by a counter that every rank of the
-job must advance alike, and with a bound device it is collective over the whole job. Pipeline stages
-and subgroups need groups that only their members make.
+They are made by the function behind `dist.new_group`, so torch builds the backend, wraps it for
+debugging, and destroys or aborts it with the rest. `new_group` itself will not do: it names groups
+by a counter that every rank of the job must advance alike, and with a bound device it splits the
+default communicator, which is collective over the whole job. Pipeline stages and subgroups need
+groups that only their members make.
 """
 
+import contextlib
 import hashlib
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-_made: weakref.WeakKeyDictionary[Any, dict[str, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+from . import version
+
+c10d: Any = dist.distributed_c10d
+_PREFIX = "shardsync-"
 
 
-def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
-    backend = group._get_backend(device)
-    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """The name under which torch built `group`'s backend for `device`, such as `nccl2`."""
+    by_device = c10d.BackendConfig(dist.get_backend_config(group)).get_device_backend_map()
+    if device.type not in by_device:
+        raise ValueError(
+            f"the process group has no backend for {device.type} tensors, only for "
+            f"{', '.join(by_device)}. Move the model, or name one in init_process_group."
+        )
+    return str(by_device[device.type])
 
 
 def own_group(
-    ranks: tuple[int, ...], purpose: str, like: dist.ProcessGroup, device: torch.device
+    ranks: tuple[int, ...],
+    purpose: str,
+    like: dist.ProcessGroup,
+    device: torch.device,
+    max_channels: int | None = None,
 ) -> dist.ProcessGroup:
-    """The group of `ranks` for `purpose`, made once, with the backend and timeout of `like`."""
+    """The group of `ranks` for `purpose`, made once, with the backend and timeout of `like`.
+
+    Making it blocks until all of `ranks` do. `max_channels` caps an NCCL communicator's channels.
+    """
+    backend = backend_name(like, device)
     digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
-    name = f"shardsync-{purpose}-{device.type}-{digest}"
-    groups = _made.setdefault(dist.group.WORLD, {})
-    if name not in groups:
-        groups[name] = _make(name, ranks, backend_of(like, device), device)
-    return groups[name]
+    name = f"{_PREFIX}{purpose}-{backend}-{digest}"
+    for group, known in c10d._world.pg_names.items():
+        if known == name:
+            return group
+    if backend == "mpi":
+        raise ValueError("MPI cannot make a group without the whole job. Use gloo or NCCL.")
 
-
-def _make(name: str, ranks: tuple[int, ...], like: Any, device: torch.device) -> dist.ProcessGroup:
-    c10d: Any = dist.distributed_c10d
-    store = dist.PrefixStore(name, c10d._get_default_store())
-    rank, size = ranks.index(dist.get_rank()), len(ranks)
-    if like.name() == "gloo":
-        kind = dist.ProcessGroup.BackendType.GLOO
-        backend = c10d.ProcessGroupGloo(store, rank, size, like.options._timeout)
-    elif like.name() == "nccl":
-        kind = dist.ProcessGroup.BackendType.NCCL
+    theirs = like._get_backend(device)
+    theirs = getattr(theirs, "wrapped_pg", theirs)  # TORCH_DISTRIBUTED_DEBUG wraps it
+    their_options: Any = getattr(theirs, "options", None)
+    timeout = getattr(their_options, "_timeout", dist.default_pg_timeout)
+    options = None
+    if backend.startswith("nccl"):
         options = c10d.ProcessGroupNCCL.Options()
-        options.is_high_priority_stream = like.options.is_high_priority_stream
-        options._timeout = like.options._timeout
-        options.global_ranks_in_group = list(ranks)
-        options.group_name = name
-        backend = c10d.ProcessGroupNCCL(store, rank, size, options)
-        weakref.finalize(dist.group.WORLD, backend.abort)  # destroy_process_group cannot see it
-    else:
-        return c10d.new_group(list(ranks), use_local_synchronization=True, group_desc=name)
-    group = dist.ProcessGroup(store, rank, size)
-    group._set_default_backend(kind)
-    for device_type in {device.type, "cpu"} if like.name() == "gloo" else {device.type}:
-        group._register_backend(torch.device(device_type), kind, backend)
-    group._set_group_name(name)  # type: ignore[arg-type]
+        options.is_high_priority_stream = getattr(their_options, "is_high_priority_stream", False)
+        options._timeout = timeout
+        if max_channels is not None:
+            options.config.max_ctas = max_channels
+    _leave_out_of_count()
+    with _unbound(c10d._get_default_group()):
+        group, _ = c10d._new_process_group_helper(
+            len(ranks), ranks.index(dist.get_rank()), list(ranks), dist.Backend(backend),
+            c10d._get_default_store(), name, backend_options=options, timeout=timeout,
+            pg_tag=name,  # or functional collectives could take it for the user's on these ranks
+            device_id=_bound(device) if options else None, group_desc=f"{_PREFIX}{purpose}",
+        )  # fmt: skip
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def _bound(device: torch.device) -> torch.device:
+    """A device for NCCL to connect on at once. It would otherwise guess one from the rank."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
+@contextlib.contextmanager
+def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
+    """Keep torch from splitting the default communicator."""
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
+
+
+class _Names(dict[dist.ProcessGroup, str]):
+    """torch's table of group names, with shardsync's groups left out of its length."""
+
+    def __len__(self) -> int:
+        return sum(not name.startswith(_PREFIX) for name in self.values())
+
+
+def _leave_out_of_count() -> None:
+    """Up to 2.13, torch derives some groups' names from how many groups a rank has.
+
+    Ranks that had made different numbers of shardsync's would wait for each other for ever.
+    """
+    if version.installed() < (2, 14) and type(c10d._pg_names) is dict:
+        c10d._pg_names = _Names(c10d._pg_names)

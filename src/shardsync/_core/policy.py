@@ -27,8 +27,8 @@ class ReducePolicy:
     Attributes:
         algorithm: `"exchange"` is an all-to-all and one fused local sum, in rank order.
             `"native"` is the backend's own reduce-scatter or all-reduce. `"two_level"` exchanges
-            inside each host and then across hosts. `"auto"` is `exchange` on gloo, and elsewhere
-            whichever sends the fewest bytes over the slowest link.
+            inside each host and then across hosts. `"auto"` is `exchange` on gloo. On NCCL it
+            is `native`, except with a narrow wire or where an exchange saves many bytes in a host.
         kernels: `"triton"`, `"torch"`, or `"auto"` for Triton on a GPU and torch on the CPU.
         wire: `"exact"`, or a narrower format that is rounded stochastically.
         seed: Makes the rounding of a narrow wire reproducible.

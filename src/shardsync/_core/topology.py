@@ -8,6 +8,12 @@ from typing import NamedTuple
 MAX_PEERS = 64
 # Saving less than this is a tie: it buys about as much time as a second launch costs.
 MIN_SAVING = 256 * 1024
+# An exchange's NCCL communicator is capped at this many channels, about as few as can fill NVLink.
+MAX_CHANNELS = 8
+# NCCL's buffers for one channel to one peer, outside torch's allocator. Estimated, not measured.
+CHANNEL_BYTES = 12 * 2**20
+# The communicator is worth its memory if this many buckets save as many bytes as it holds.
+PAYBACK_BUCKETS = 16
 
 
 class Hosts:
@@ -73,16 +79,22 @@ def choose(asked: str, backend: str, hosts: Hosts, load: Load) -> Choice:
         return Choice(asked, "set in the policy")
     if backend == "gloo":
         return Choice("exchange", "the default on gloo")
-    peers = {"exchange": hosts.world}
-    if hosts.nested and hosts.even:
-        peers["two_level"] = max(hosts.widest, len(hosts.rows))
-    cost = {name: link_bytes(name, hosts, load) for name in peers}
     if load.narrow:
-        return Choice(min(cost, key=cost.__getitem__), "fewest bytes with a narrow wire")
-    allowed = [name for name in cost if peers[name] <= MAX_PEERS]
-    if not allowed:
+        names = ["exchange", "two_level"] if hosts.nested and hosts.even else ["exchange"]
+        best = min(names, key=lambda name: link_bytes(name, hosts, load))
+        return Choice(best, "fewest bytes with a narrow wire")
+    if hosts.nested:
+        return Choice("native", "NCCL's own reduction uses the links between hosts best")
+    if hosts.world > MAX_PEERS:
         return Choice("native", f"an exchange would have over {MAX_PEERS} peers")
-    best, native = min(allowed, key=cost.__getitem__), link_bytes("native", hosts, load)
-    if native - cost[best] < MIN_SAVING:
+    exchange, native = (link_bytes(name, hosts, load) for name in ("exchange", "native"))
+    if native - exchange < MIN_SAVING:
         return Choice("native", "nothing else sends notably fewer bytes")
-    return Choice(best, f"{cost[best] / native:.0%} of native's bytes on the slowest link")
+    if (native - exchange) * PAYBACK_BUCKETS < exchange_memory(hosts.world):
+        return Choice("native", "an exchange would save too little for its communicator's memory")
+    return Choice("exchange", f"{exchange / native:.0%} of native's bytes on the slowest link")
+
+
+def exchange_memory(world: int) -> int:
+    """What an exchange's NCCL communicator is expected to hold on each GPU."""
+    return (world - 1) * MAX_CHANNELS * CHANNEL_BYTES

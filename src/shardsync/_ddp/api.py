@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._core.axis import Axis, axis_name
 from .._core.entry import local_of
 from .._core.policy import DEFAULT, as_policy, select_kernels
+from .._core.version import check_version
 from .comm_hook import CommHook
 from .replica import Options, Replica
 from .roster import OWNER, Roster, check_materialised
@@ -39,6 +40,7 @@ def replicate(
         broadcast_buffers: False leaves buffers alone, as those whose size differs by rank need.
     """
     policy = as_policy(reduce, "For stock data parallelism, use DistributedDataParallel.")
+    check_version()
     _check_arguments(model, mesh, bucket_mb)
     existing = vars(model).get(OWNER)
     found = Roster(model, existing).found

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core.axis import Axis
-from .._core.bucket import Bucket
+from .._core.bucket import Bucket, Inputs
 from .._core.context import Context
 from .._core.entry import Local
+from .._core.presence import Presence
 from .._core.ranges import stage
 from .lane import Lane
 from .member import Member, unwritable
@@ -35,10 +36,20 @@ class Batch:
         self.dtype = members[0].dtype
         entries = [member.entry for member in members]
         self.bucket = Bucket(context, entries, self.dtype, axis, gathers=True)
-        self.bucket.last_wire = self.dtype
         self._parameters = [member.parameter for member in members]
         self._special = {index for index, member in enumerate(members) if not member.plain}
         self._idle = axis.size == 1 and not self.bucket.model_axes and not context.policy.watch
+
+    def connect(self) -> None:
+        self.bucket.connect([Inputs(self.dtype)])
+
+    def rehearse(self, lane: Lane, present: list[bool]) -> None:
+        """Reduce zeros, so that the first real reduction has nothing to upload, load or connect."""
+        local = self.bucket.localize([None] * len(self.members))
+        targets = [member.destination(None)[1] for member in self.members]
+        flags = lane.submit(functools.partial(self._reduce, local, present, targets), True)
+        lane.join()
+        self.bucket.presence.anywhere(present, flags.result())  # a CUDA graph may need the answer
 
     def reduce_in_place(self) -> bool:
         """Turn every `.grad` into the mean where it lies, and wait for it, if all allow that.
@@ -78,28 +89,27 @@ class Batch:
             lane.lend(targets)
         present = [gradient is not None for gradient in gradients]
         flags = lane.submit(functools.partial(self._reduce, local, present, targets), may_block)
-        return _flight(flags, means, present, shared)
+        return _flight(self.bucket.presence, flags, means, present, shared)
 
     def _reduce(
         self, local: Local, present: list[bool], targets: list[torch.Tensor]
     ) -> torch.Tensor:
         bucket, adds = self.bucket, [False] * len(targets)
         with stage("bucket", self.members[0].name):
-            packed = bucket.pack(local, present, self.dtype)
+            packed = bucket.pack(local, present, Inputs(self.dtype))
             carry = bucket.reduce_first(packed, targets, adds, self.axis.size)
             return bucket.reduce_rest(carry, targets, adds, self.axis.size)
 
 
 def _flight(
+    presence: Presence,
     flags: "Future[torch.Tensor]",
     means: Sequence[torch.Tensor],
     present: list[bool],
     shared: dict[int, torch.Tensor],
 ) -> Flight:
     def result() -> Gradients:
-        counts = flags.result()
-        # Only a rank that lacks a gradient reads the flags, and so synchronises the host.
-        anywhere = present if all(present) else counts.tolist()
+        anywhere = presence.anywhere(present, flags.result())
         return [mean if seen else None for mean, seen in zip(means, anywhere)]
 
     return Flight(result, lambda: result() if flags.done() and all(present) else None, shared)

@@ -13,6 +13,7 @@ from .._core.collectives import Collective, Request, plan_collective
 from .._core.context import Context, Scratch
 from .._core.policy import ReducePolicy
 from .._core.ranges import stage
+from .._core.version import check_version
 from .channels import claim_channel
 from .lane import Lane
 from .sparse import sparse_mean
@@ -31,6 +32,7 @@ class HookState:
         process_group: dist.ProcessGroup | None,
         policy: ReducePolicy = ReducePolicy(),  # noqa: B008 (frozen)
     ) -> None:
+        check_version()
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise TypeError(
                 f"process_group must be ddp.process_group or None, not {process_group!r}"

@@ -25,6 +25,7 @@ class Lane:
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="shardsync")
         self._latest: Future[Any] | None = None
         self._producers: set[Any] = set()
+        self._used = False  # a graph being captured may wait only for a stream that it has used
 
     @property
     def threaded(self) -> bool:
@@ -47,6 +48,7 @@ class Lane:
         if self._stream is None:
             return contextlib.nullcontext()
         self.note_producer()
+        self._used = True
         while self._producers:
             self._stream.wait_stream(self._producers.pop())
         return self._streams.stream(self._stream)
@@ -67,5 +69,6 @@ class Lane:
         if self._latest is not None:
             wait([self._latest])
             self._latest = None
-        if self._stream is not None:
+        if self._used:
             self._streams.current_stream().wait_stream(self._stream)
+            self._used = False

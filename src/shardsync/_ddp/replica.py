@@ -20,6 +20,7 @@ from .._core.context import Context, Scratch
 from .._core.engine import Engine
 from .._core.entry import local_of
 from .._core.policy import ReducePolicy
+from .._core.presence import Presence
 from .batches import Batch, Plan, divide
 from .channels import claim_channel, owners
 from .comm_hook import CommHook
@@ -68,7 +69,7 @@ class Replica(Engine):
         self._checked = False  # the roster, since the last backward
         self._listener = Listener(self, Replica._on_gradient)
         self._node_handles: list[Any] = []
-        self._arrival_order: list[Member] | None = None
+        self._next_plan: Plan | None = None
         self.adopt()
         super().__init__()
         model.register_forward_pre_hook(_BeforeForward(self))
@@ -110,10 +111,11 @@ class Replica(Engine):
         model_axes = [axis for m in members for axis in m.entry.model_axes]
         agree([self.axis, *model_axes], [*description, *remarks])
 
-        self._arrange(members, members[::-1])
+        self.plan = self._arrange(members, members[::-1])
         settled = all(item.parameter.requires_grad for item in found)
         self._planned_for = (roster.properties() if settled else None, marks.version)
-        self._arrival_order, self._ordered = None, False
+        self.presence = Presence()  # for reductions that carry no flags
+        self._next_plan, self._ordered = None, False
         for _, handle in self._node_handles:
             handle.remove()
         self._node_handles = []
@@ -137,10 +139,13 @@ class Replica(Engine):
             member.holds_sum = old.holds_sum
         return member
 
-    def _arrange(self, members: list[Member], order: list[Member]) -> None:
+    def _arrange(self, members: list[Member], order: list[Member]) -> Plan:
         context = Context(self.policy, self._scratch, f"replicate/{self.rounds}")
         buckets = divide([member for member in order if not member.sparse], self.bucket_bytes)
-        self.plan = Plan(members, [Batch(bucket, context, self.axis) for bucket in buckets])
+        batches = [Batch(bucket, context, self.axis) for bucket in buckets]
+        for batch in batches:
+            batch.connect()
+        return Plan(members, batches)
 
     def _buffers(self, roster: Roster) -> list[torch.Tensor]:
         return roster.buffers() if self._broadcasts_buffers else []
@@ -182,9 +187,8 @@ class Replica(Engine):
             self._backward.reset()
             raise self._changed()
         self._refresh(self._roster)
-        if self._arrival_order is not None:
-            self._arrange(self.plan.members, self._arrival_order)
-            self._arrival_order = None
+        if self._next_plan is not None:
+            self.plan, self._next_plan = self._next_plan, None
         if self.policy.watch:
             for batch in self.plan.batches:
                 batch.bucket.watch = None
@@ -204,10 +208,10 @@ class Replica(Engine):
             self._round.finish()
             _broadcast(self._buffers(self._roster), self.axis)
             if not self._ordered and len(self.plan.batches) > 1:
-                self._adopt_order(self._round.arrivals)
+                self._adopt_order(self._round.arrivals, self._round.present)
         self._round, self._ordered = None, True
 
-    def _adopt_order(self, arrivals: dict[Member, None]) -> None:
+    def _adopt_order(self, arrivals: dict[Member, None], present: set[Member]) -> None:
         """From now on, fill buckets in the order in which the first rank's gradients came.
 
         Model-parallel peers sum each other's buckets, so they take that order too.
@@ -220,9 +224,13 @@ class Replica(Engine):
         axes = [self.axis, *dict.fromkeys(axis for m in members for axis in m.entry.model_axes)]
         for axis in axes:
             _broadcast([order], axis)
-        self._arrival_order = [members[index] for index in order.argsort(stable=True).tolist()]
+        arrival = [members[index] for index in order.argsort(stable=True).tolist()]
         if len(axes) > 2:  # axes of unrelated meshes need not form a grid
-            agree(axes, [f"{member.name} next in its buckets" for member in self._arrival_order])
+            agree(axes, [f"{member.name} next in its buckets" for member in arrival])
+        self._next_plan = self._arrange(members, arrival)
+        if self.hook is None and not self.lane.threaded:  # the next backward must not block
+            for batch in self._next_plan.batches:
+                batch.rehearse(self.lane, [member in present for member in batch.members])
 
     def _changed(self) -> RuntimeError:
         return RuntimeError(

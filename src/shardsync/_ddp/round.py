@@ -9,6 +9,7 @@ from torch import nn
 
 from shardsync_kernels import twin
 
+from .._core import capture
 from .._core.context import Context, Scratch
 from .batches import Flight, Gradients
 from .comm_hook import GradBucket
@@ -31,7 +32,7 @@ class Round:
         self._waiting: Member | None = None
         self._missing = [len(batch.members) for batch in self._plan.batches]
         self._flights: list[Flight | None] = []  # None once `.grad` has the result
-        self._present: list[bool] = []  # for the members of the buckets that have left
+        self.present: set[Member] = set()  # those whose gradient has left
         self._shared: list[tuple[Member, torch.Tensor]] = []
         self._finishing = self._spoiled = False
         self._sent_early = self._count_early(ordered)
@@ -41,8 +42,8 @@ class Round:
     def _count_early(self, ordered: bool) -> int:
         """How many buckets may leave while backward runs."""
         replica, count = self._replica, len(self._plan.batches)
-        # NCCL connects to peers at their first use, and blocks the host meanwhile.
-        if self._create_graph or (replica.axis.backend == "nccl" and not ordered):
+        # A first use uploads tables, loads kernels and connects peers, which all block the host.
+        if self._create_graph or not (ordered or replica.lane.threaded):
             return 0
         if not replica.lane.threaded or replica.hook is not None:
             return count
@@ -94,10 +95,8 @@ class Round:
         if not flagged:
             rows = [member.take() for member in sparse]
             results.append((sparse, [*map(self._reduce_sparse, sparse, rows)]))
-            anywhere = self._present_anywhere(
-                [*(member for batch in batches for member in batch.members), *sparse],
-                [*self._present, *(gradient is not None for gradient in rows)],
-            )
+            self._note_present(sparse, rows)
+            anywhere = self._present_anywhere()
             results = [
                 (members, [g if anywhere[m] else None for m, g in zip(members, gradients)])
                 for members, gradients in results
@@ -157,7 +156,7 @@ class Round:
         index = len(self._flights)
         members, taken = self._plan.batches[index].members, self._taken
         gradients = [taken.pop(member) if member in taken else member.take() for member in members]
-        self._present += [gradient is not None for gradient in gradients]
+        self._note_present(members, gradients)
         flight = self._launch(index, gradients)
         self._flights.append(flight)
         if flight.shared and self._replica.stepper is None:
@@ -208,14 +207,18 @@ class Round:
         bucket = GradBucket(index, gradient, [member], last=member is plan.sparse[-1])
         return replica.hook.wait(replica.hook.call(bucket), gradient)
 
-    def _present_anywhere(self, members: list[Member], here: list[bool]) -> dict[Member, bool]:
+    def _note_present(self, members: Sequence[Member], gradients: Gradients) -> None:
+        self.present.update([m for m, gradient in zip(members, gradients) if gradient is not None])
+
+    def _present_anywhere(self) -> dict[Member, bool]:
         """For reductions that carry no flags."""
-        replica = self._replica
-        flags = torch.tensor(here, dtype=torch.uint8).to(replica.axis.device, non_blocking=True)
+        replica, members = self._replica, self._plan.members
+        presence, here = replica.presence, [member in self.present for member in members]
+        flags = presence.flags(here, torch.float32, replica.axis.device).clone()
         marked = {axis: None for member in members for axis in member.entry.marked}
         for axis in (replica.axis, *marked):
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=axis.group)
-        return dict(zip(members, here if all(here) else flags.tolist()))
+        return dict(zip(members, presence.anywhere(here, flags)))
 
     def _finish_differentiably(self) -> None:
         replica, members = self._replica, self._plan.members
@@ -224,9 +227,11 @@ class Round:
                 "backward(create_graph=True) needs a .grad that can be differentiated, which a "
                 "communication hook or step_in_backward cannot give. Use one or the other."
             )
+        capture.refuse("backward(create_graph=True)", "Run that step eagerly.")
         with torch.enable_grad():
             taken = [member.take() for member in members]
-            anywhere = self._present_anywhere(members, [g is not None for g in taken])
+            self._note_present(members, taken)
+            anywhere = self._present_anywhere()
             used = [(m, m.resolve_now(g).to_dense()) for m, g in zip(members, taken) if anywhere[m]]
             context = Context(replica.policy, Scratch(replica.axis.device), f"{replica.rounds}")
             means = differentiable_mean([g for _, g in used], context, replica.second_order_axis)

@@ -2,11 +2,19 @@
 
 import torch
 
+from .._core import capture
 from .._core.axis import Axis
+
+
+def refuse_capture() -> None:
+    capture.refuse(
+        "a sparse gradient, whose size varies,", "Build the embedding with sparse=False."
+    )
 
 
 def as_sparse(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
     """Rows of an embedding's gradient; none for a missing one."""
+    refuse_capture()
     if gradient is None:
         indices = like.new_empty((1, 0), dtype=torch.int64)
         return _rows(indices, like.new_empty((0, *like.shape[1:])), like.shape)
@@ -15,6 +23,7 @@ def as_sparse(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor
 
 def sparse_mean(gradient: torch.Tensor, axis: Axis) -> torch.Tensor:
     """Summed in rank order, in fp32 or wider, so that every rank gets the same bits."""
+    refuse_capture()
     gradient = gradient.coalesce()
     indices, values = gradient.indices().T, gradient.values()
     counts = _gather(indices.new_tensor([len(values)]), 1, axis).view(-1).tolist()

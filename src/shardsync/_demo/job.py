@@ -1,5 +1,6 @@
 """What each rank of the demo does: check the kernels, train, and compare with stock FSDP2."""
 
+import contextlib
 import logging
 import statistics
 import time
@@ -11,13 +12,15 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .._core.groups import backend_of
+from .._core.groups import backend_name
 from .._core.policy import ReducePolicy
+from .._fsdp.api import attach
 from .._tools.clipping import clip_grad_norm_
 from .._tools.explanation import explain
-from . import meters, text
+from . import meters, parity, ranks, text
 from .model import Config, Transformer, shard, tensor_parallel
 
+ALGORITHMS = ("exchange", "native", "two_level")
 SEQUENCES = 8  # for each data-parallel rank
 # The precision policy, and the relative error allowed of any one gradient against fp64.
 PRECISIONS = {
@@ -33,6 +36,14 @@ class Row(NamedTuple):
     milliseconds: float
 
 
+def limit(precision: str, stock_error: float) -> float:
+    """On repetitive text, bf16's own rounding in backward can exceed the usual limit.
+
+    No reduction can undo that, so there the limit is a little above stock's error.
+    """
+    return max(PRECISIONS[precision][1], 1.5 * stock_error if precision == "bf16" else 0)
+
+
 def say(line: Any = "") -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
@@ -43,36 +54,37 @@ class Demo:
         world = dist.get_world_size()
         tp = 2 if world % 2 == 0 else 1
         self.mesh = init_device_mesh(device, (world // tp, tp), mesh_dim_names=("dp", "tp"))
+        self.flat = init_device_mesh(device, (world,), mesh_dim_names=("dp",))
         self.data, self.device = data, device
-        self.backend = backend_of(self.mesh.get_group("dp"), torch.device(device)).name()
-        self.batch_size = SEQUENCES * self.mesh["dp"].size()
+        self.backend = backend_name(self.mesh.get_group("dp"), torch.device(device))
+        self.batch_size = SEQUENCES // tp * world
         self.batch = next(text.batches(data, self.batch_size)).to(device)
         self.single = Transformer(Config()).to(device, torch.float64)
         self.single(self.batch).backward()
+        self.hosts_fit = ranks.hosts_are_even()
 
-    def build(self, reduce: ReducePolicy | None, precision: str) -> Transformer:
+    def build(self, reduce: ReducePolicy | None, precision: str, tp: bool = True) -> Transformer:
+        """The model under FSDP x TP, or without `tp` sharded over all ranks."""
         model = Transformer(Config()).to(self.device)
-        tensor_parallel(model, self.mesh["tp"])
-        return shard(model, self.mesh["dp"], reduce=reduce, mp_policy=PRECISIONS[precision][0])
+        if tp:
+            tensor_parallel(model, self.mesh["tp"])
+        mesh = self.mesh["dp"] if tp else self.flat
+        return shard(model, mesh, reduce=reduce, mp_policy=PRECISIONS[precision][0])
 
-    def mine(self, batch: torch.Tensor) -> torch.Tensor:
-        return batch.chunk(self.mesh["dp"].size())[self.mesh["dp"].get_local_rank()].to(self.device)
+    def mine(self, batch: torch.Tensor, tp: bool = True) -> torch.Tensor:
+        mesh = self.mesh["dp"] if tp else self.flat
+        return batch.chunk(mesh.size())[mesh.get_local_rank()].to(self.device)
 
-    def backward(self, model: nn.Module) -> None:
+    def backward(self, model: nn.Module, tp: bool = True) -> None:
         model.zero_grad()
-        model(self.mine(self.batch)).backward()
+        model(self.mine(self.batch, tp)).backward()
 
     def error(self, model: nn.Module) -> float:
-        """The largest relative error of any gradient on any rank, or inf if one is not finite."""
-        errors = []
-        pairs: Any = zip(model.parameters(), self.single.parameters())
-        for got, want in pairs:
-            placed = got.grad is not None and got.grad.placements == got.placements
-            difference = got.grad.full_tensor() - want.grad if placed else want.grad * torch.inf
-            errors.append(difference.norm() / want.grad.norm().clamp(min=1e-12))
-        worst = torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().cpu()
-        dist.all_reduce(worst, dist.ReduceOp.MAX)
-        return worst.item()
+        return parity.error(model, self.single)
+
+    @property
+    def algorithms(self) -> list[Any]:
+        return [name for name in ALGORITHMS if name != "two_level" or self.hosts_fit]
 
     def check_kernels(self, triton: bool) -> bool:
         model = self.build(ReducePolicy(kernels="triton" if triton else "torch"), "fp32")
@@ -83,14 +95,36 @@ class Demo:
         say(f"One step through {kernels}: error {error:.1e} against a single process.")
         return error < PRECISIONS["fp32"][1]
 
-    def train(self, steps: int) -> None:
+    def check_algorithms(self) -> bool:
+        """Without TP as well, since a data-parallel axis of two ranks has only one level."""
+        say("\nEach algorithm's error against a single process:")
+        say(f"  {'':12}{'FSDP x TP, fp32':>17}{'FSDP, bf16':>13}")
+        self.backward(stock := self.build(None, "bf16", tp=False), tp=False)
+        passed, stock_error = True, self.error(stock)
+        for algorithm in self.algorithms:
+            errors, nested = [], algorithm == "two_level"
+            with ranks.two_levels() if nested else contextlib.nullcontext() as pretend:
+                for precision, tp in (("fp32", True), ("bf16", False)):
+                    self.backward(model := self.build(ReducePolicy(algorithm), precision, tp), tp)
+                    errors.append(self.error(model))
+                    passed &= errors[-1] < limit(precision, stock_error)
+            note = "  (each half of the ranks taken as a host)" if pretend else ""
+            say(f"  {algorithm:12}{errors[0]:17.1e}{errors[1]:13.1e}{note}")
+        if not self.hosts_fit:
+            say("  two_level is left out: it needs the same number of ranks on every host.")
+        return passed
+
+    def train(self, steps: int) -> bool:
+        """Whether the loss stayed finite. Each algorithm takes a turn, and `auto` the last."""
         twins = ", with the kernels' torch twins" if self.device == "cpu" else ""
         say(f"\nTraining in bf16 with fp32 reduction{twins}:")
         model = self.build(ReducePolicy(), "bf16")
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, foreach=False)
-        start = time.perf_counter()
+        turns: list[Any] = [*self.algorithms, "auto"]
+        finite, start = True, time.perf_counter()
         for step, batch in zip(range(1, steps + 1), text.batches(self.data, self.batch_size)):
-            loss = model(self.mine(batch))
+            algorithm = turns[-1 - (steps - step) * len(turns) // steps]
+            loss = attach(model, reduce=ReducePolicy(algorithm))(self.mine(batch))
             loss.backward()
             clip_grad_norm_(model, 1.0)
             optimizer.step()
@@ -99,8 +133,10 @@ class Demo:
                 mean = loss.detach().cpu() / dist.get_world_size()
                 dist.all_reduce(mean)
                 elapsed = time.perf_counter() - start
-                say(f"  step {step:4}/{steps}  loss {mean:.3f}  {elapsed:5.1f} s")
+                say(f"  step {step:4}/{steps}  loss {mean:.3f}  {elapsed:5.1f} s  {algorithm}")
+                finite &= bool(mean.isfinite())
         say(f"\nThe plan, from shardsync.explain(model):\n{explain(model)}")
+        return finite
 
     def measure(self, precision: str) -> dict[str, Row]:
         models = {"stock FSDP2": self.build(None, precision)}
@@ -135,12 +171,12 @@ class Demo:
         say(f"\nOne backward's reduction on rank 0 (bytes {how}; error against a single process):")
         say(f"  {'':18}{'error':>9}{'bytes sent':>13}{'collectives':>13}{'time':>11}")
         passed = True
-        for precision, (_, limit) in PRECISIONS.items():
+        for precision in PRECISIONS:
             rows = self.measure(precision)
             for name, row in rows.items():
                 numbers = f"{row.error:9.1e}{row.bytes:13,}{row.collectives:13}"
                 say(f"  {precision}  {name:12}{numbers}{row.milliseconds:8.1f} ms")
-            passed &= rows["shardsync"].error < limit
+            passed &= rows["shardsync"].error < limit(precision, rows["stock FSDP2"].error)
         return passed
 
 
@@ -150,6 +186,8 @@ def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     demo = Demo(data, device)
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    if device == "cuda" and ranks.sharing_gpus():
+        say("Ranks share a GPU, so the times below say nothing about speed.")
     dp, tp = demo.mesh.shape
     count = sum(parameter.numel() for parameter in demo.single.parameters())
     say(
@@ -157,7 +195,8 @@ def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
     )
     say(f"A Llama-style model of {count:,} parameters learns {len(data):,} bytes of text.\n")
     passed = demo.check_kernels(triton)
-    demo.train(steps)
+    passed &= demo.check_algorithms()
+    passed &= demo.train(steps)
     passed &= demo.compare()
     say("\nParity: passed." if passed else "\nParity: FAILED. Gradients differ from one process's.")
     return passed

@@ -1,17 +1,23 @@
 """Starting local ranks, or joining the ones that `torchrun` started."""
 
+import contextlib
 import os
+import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+
+from .._core.agreement import host_name
+from .._core.topology import Hosts
 
 TIMEOUT = timedelta(minutes=5)
 
@@ -24,15 +30,55 @@ def use_loopback() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
+def share_gpus(local_rank: int, one_host: bool) -> None:
+    """Let NCCL run several ranks on one GPU, as if each were a host of its own.
+
+    That checks results only: such ranks talk over sockets, and take turns on the GPU. gloo will not
+    do instead, since some of its collectives read GPU memory from the host.
+    """
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
+    os.environ.setdefault("NCCL_MAX_CTAS", "2")
+    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    if one_host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
 def join(device: str, local_rank: int, local_ranks: int, **kwargs: Any) -> None:
-    """NCCL if every rank has a GPU of its own. Otherwise gloo, and ranks share any GPUs."""
+    """Join the default group: gloo on the CPU, and NCCL on GPUs, even if there are too few."""
     backend = "gloo"
     if device == "cuda":
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        if torch.cuda.device_count() >= local_ranks:
-            backend = "cpu:gloo,cuda:nccl"
+        backend, gpus = "cpu:gloo,cuda:nccl", torch.cuda.device_count()
+        torch.cuda.set_device(local_rank % gpus)
+        if gpus < local_ranks:
+            world = kwargs.get("world_size") or int(os.environ["WORLD_SIZE"])
+            share_gpus(local_rank, one_host=world <= local_ranks)
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // local_ranks))
     dist.init_process_group(backend, **{"timeout": TIMEOUT, **kwargs})
+
+
+def sharing_gpus() -> bool:
+    """Whether this host has more ranks than GPUs."""
+    return _host_names().count(host_name()) > torch.cuda.device_count()
+
+
+def hosts_are_even() -> bool:
+    return Hosts(_host_names()).even
+
+
+def _host_names() -> list[str]:
+    names = [""] * dist.get_world_size()
+    dist.all_gather_object(names, host_name())
+    return names
+
+
+@contextlib.contextmanager
+def two_levels() -> Iterator[bool]:
+    """If the job has one host, let its two halves count as two. Gives whether they do."""
+    names = _host_names()
+    pretend = len(set(names)) == 1 and len(names) % 2 == 0
+    half = {"SHARDSYNC_HOST": f"half {2 * dist.get_rank() // len(names)}"}
+    with mock.patch.dict(os.environ, half if pretend else {}):
+        yield pretend
 
 
 def launch(job: Callable[..., Any], *args: Any, ranks: int, device: str) -> Any:

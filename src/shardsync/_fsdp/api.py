@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from .._core.policy import DEFAULT, ReducePolicy, as_policy, select_kernels
+from .._core.version import check_version
 from . import seam
 from .reducer import Reducer
 
@@ -25,7 +26,7 @@ def fully_shard(module: _Modules, *, reduce: Any = DEFAULT, **kwargs: Any) -> _M
     if reduce is None:
         return fsdp.fully_shard(module, **kwargs)  # type: ignore[return-value, arg-type]
     policy = as_policy(reduce)
-    seam.check_version()
+    check_version()
     if (mesh := kwargs.get("mesh")) is not None and hasattr(mesh, "device_type"):
         select_kernels(policy.kernels, mesh.device_type)  # fail while the module is still whole
     sharded: Any = fsdp.fully_shard(module, **kwargs)  # type: ignore[arg-type]
@@ -39,7 +40,7 @@ def attach(model: _Module, *, reduce: Any = DEFAULT) -> _Module:
     For models that a framework has sharded. Calling it again changes only the policy.
     """
     policy = as_policy(reduce, "To go back to stock FSDP2, call shardsync.detach(model).")
-    seam.check_version()
+    check_version()
     _install(_groups(model, "attach"), policy)
     return model
 

@@ -1,13 +1,14 @@
 """The last step of an FSDP reduction: from reduced shards to `.grad`, hooks and the optimiser."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from .._core.engine import Stepper
+from .precision import Precision
 from .seam import Param
 
 
@@ -33,6 +34,7 @@ class Delivery:
         self,
         params: Sequence[Param],
         shapes: Sequence[tuple[int, ...]],
+        precision: Precision,
         device: torch.device,
         create_graph: bool,
     ) -> None:
@@ -45,20 +47,38 @@ class Delivery:
             local = None if sharded.grad is None else _local(param, shape)
             adds = local is not None and not param.offloaded and local.is_contiguous()
             if local is None or not adds:
-                local = torch.empty(shape, dtype=sharded.dtype, device=device)
+                dtype = sharded.grad_dtype or precision.stored_dtype()
+                local = torch.empty(shape, dtype=dtype, device=device)
             self.targets.append(local)
             self.accumulate.append(adds)
 
     def through_hook(self, dtype: torch.dtype) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """A flat tensor laid out as stock FSDP2 gives it to an all-reduce hook, and its shards."""
-        sizes = [param.padded_numel for param in self._params]
-        flat = self.targets[0].new_zeros(sum(sizes), dtype=dtype)
-        pieces = zip(flat.split(sizes), self.targets)
-        return flat, [piece[: target.numel()].view_as(target) for piece, target in pieces]
+        """A flat tensor laid out as stock FSDP2 gives it to an all-reduce hook, and its shards.
 
-    def fill(self, shards: Sequence[torch.Tensor]) -> None:
+        A shard with padding inside its rows is not contiguous there, and gets a stand-in.
+        """
+        size = sum(param.padded_shape.numel() for param in self._params)
+        flat = self.targets[0].new_zeros(size, dtype=dtype)
+        return flat, [shard.contiguous() for shard in self._shards(flat)]
+
+    def run_hook(
+        self, hook: Callable[[torch.Tensor], None], flat: torch.Tensor, sums: Sequence[torch.Tensor]
+    ) -> None:
+        """Call `hook` on what `through_hook` gave, and pass its result on to the targets."""
+        shards = self._shards(flat)
+        for shard, total in zip(shards, sums):
+            if not shard.is_contiguous():
+                shard.copy_(total)
+        hook(flat)
         for target, shard, adds in zip(self.targets, shards, self.accumulate):
             (target.add_ if adds else target.copy_)(shard)
+
+    def _shards(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        pieces = flat.split([param.padded_shape.numel() for param in self._params])
+        return [
+            piece.view(param.padded_shape).narrow(param.dim, 0, target.shape[param.dim])
+            for piece, param, target in zip(pieces, self._params, self.targets)
+        ]
 
     def matters(self, index: int, stepper: Stepper | None) -> bool:
         """Whether anything depends on knowing that some rank had this gradient."""

@@ -21,15 +21,23 @@ class InFlight:
 
     def __init__(self, streams: Any) -> None:
         self._streams = streams
-        self._held: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._modules: collections.deque[list[tuple[Any, Any]]] = collections.deque()
+
+    def next_module(self, keep: int) -> None:
+        """Release all but the last `keep` modules' tensors, and begin to hold another's."""
+        self.release(keep)
+        self._modules.append([])
 
     def hold(self, event: Any, tensors: Any) -> None:
-        self._held.append((event, tensors))
+        if not self._modules:
+            self._modules.append([])
+        self._modules[-1].append((event, tensors))
 
     def release(self, keep: int = 0) -> None:
-        while len(self._held) > keep:
-            self._streams.current_stream().wait_event(self._held[0][0])
-            self._held.popleft()
+        while len(self._modules) > keep:
+            for event, _ in self._modules[0]:
+                self._streams.current_stream().wait_event(event)
+            self._modules.popleft()
 
 
 class Family:
@@ -41,6 +49,23 @@ class Family:
         self.touched: dict[Reducer, None] = {}  # in this pass, in order
         self.passes = self.last_reducing_pass = 0
         self.create_graph = False
+        self._reducing: list[seam.Group] = []  # the groups of the module that reduced last
+
+    def make_room(self, group: seam.Group, buffers: int) -> None:
+        """Wait for earlier modules' reductions, so that `group`'s can reuse their memory.
+
+        A module's groups reduce back to back. Waiting between them would stall backward on a
+        collective that has only just been issued.
+        """
+        if (
+            not self._reducing
+            or self._reducing[0].module is not group.module
+            or group in self._reducing
+        ):
+            self._reducing = []
+            self.messages.next_module(keep=buffers - 1)
+            self.results.next_module(keep=buffers)
+        self._reducing.append(group)
 
     @staticmethod
     def of(group: seam.Group) -> "Family":

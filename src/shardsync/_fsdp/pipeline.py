@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core import capture
 from .._core.bucket import Bucket, Packed
 from .._core.engine import Stepper
 from .._core.ranges import NOTHING, stage
 from . import seam
 from .delivery import Delivery
 from .family import Family
+from .precision import Precision
 
 
 class _Undecided(NamedTuple):
@@ -27,6 +29,7 @@ class _Undecided(NamedTuple):
 
     delivery: Delivery
     indices: list[int]
+    present: list[bool]
     flags: torch.Tensor
 
 
@@ -37,15 +40,16 @@ class Pipeline:
         self.group, self.family, self.bucket, self.params = group, family, bucket, params
         self.carry: dict[int, torch.Tensor] | None = None  # HSDP: sums awaiting their all-reduce
         self.stepper: Stepper | None = None
+        self._precision = Precision(params)
         self._world = math.prod(axis.size for axis in bucket.data_axes)
         self._undecided: _Undecided | None = None
         self._done: Any = None  # the event after the last reduction
         self._offloading = False
 
-    def reduce(self, wire: torch.dtype, settings: seam.Settings) -> None:
+    def reduce(self, accumulated: bool, settings: seam.Settings) -> None:
         streams, family = self.group.streams, self.family
         self.decide()
-        packed, present = self._pack(wire, settings)
+        packed, present = self._pack(accumulated, settings)
         first, second = self.group.side_streams()
         divisor = self._world if settings.divide_factor is None else settings.divide_factor
 
@@ -56,7 +60,11 @@ class Pipeline:
                 family.messages.hold(first.record_event(), packed)
                 return
             delivery = Delivery(
-                self.params, self.bucket.shapes, self.group.device, family.create_graph
+                self.params,
+                self.bucket.shapes,
+                self._precision,
+                self.group.device,
+                family.create_graph,
             )
             flat, targets, adds = None, delivery.targets, delivery.accumulate
             if settings.hook is not None:
@@ -72,21 +80,20 @@ class Pipeline:
             with streams.stream(second) if switches else NOTHING:
                 flags = self.bucket.reduce_rest(carry, targets, adds, divisor)
                 if settings.hook is not None and flat is not None:
-                    settings.hook(flat)
-                    delivery.fill(targets)
+                    delivery.run_hook(settings.hook, flat, targets)
                 # A hook may bring in gradients from ranks that the flags know nothing about.
                 everyone = settings.fill_unused or settings.hook is not None
                 self._deliver(delivery, [True] * len(present) if everyone else present, flags)
                 self._done = (second if switches else first).record_event()
-        family.results.hold(self._done, (carry, flat, delivery) if switches else None)
+        family.results.hold(self._done, (carry, flat, targets, delivery) if switches else None)
 
     def decide(self) -> None:
         """Deliver what only other ranks had. The one host synchronisation, on this rank alone."""
         if self._undecided is not None:
-            (delivery, indices, flags), self._undecided = self._undecided, None
+            (delivery, indices, present, flags), self._undecided = self._undecided, None
             self.group.streams.current_stream().wait_event(self._done)
-            anywhere = flags.tolist()
-            delivery.deliver([index for index in indices if anywhere[index] != 0], self.stepper)
+            anywhere = self.bucket.presence.anywhere(present, flags)
+            delivery.deliver([index for index in indices if anywhere[index]], self.stepper)
             if delivery.offloading:
                 self._done = self.group.streams.current_stream().record_event()
                 self._offloading = True
@@ -103,19 +110,22 @@ class Pipeline:
     def forget(self) -> None:
         self.carry = self._undecided = None
 
-    def _pack(self, wire: torch.dtype, settings: seam.Settings) -> tuple[Packed, list[bool]]:
+    def _pack(self, accumulated: bool, settings: seam.Settings) -> tuple[Packed, list[bool]]:
         bucket = self.bucket
         gradients = [param.gradient() for param in self.params]
         present = [gradient is not None for gradient in gradients]
         bucket.check(gradients)
+        if self.params[0].offloaded:
+            capture.refuse("CPU offload", "Remove offload_policy, or run the step eagerly.")
         if self.stepper is not None:
             self.stepper.admit([p.sharded for p, here in zip(self.params, present) if here])
         if not bucket.learned:
             bucket.learn(gradients)
         local = bucket.localize(gradients)
-        self.family.messages.release(keep=settings.buffers - 1)
-        self.family.results.release(keep=settings.buffers)
-        packed = bucket.pack(local, present, wire)
+        axes = [*bucket.data_axes, *bucket.model_axes]
+        inputs = self._precision.inputs(gradients, accumulated, axes)
+        self.family.make_room(self.group, settings.buffers)
+        packed = bucket.pack(local, present, inputs)
         for param in self.params:
             param.drop_gradient()
         return packed, present
@@ -128,4 +138,4 @@ class Pipeline:
             return
         absent = [index for index, here in enumerate(present) if not here]
         if undecided := [index for index in absent if delivery.matters(index, self.stepper)]:
-            self._undecided = _Undecided(delivery, undecided, flags)
+            self._undecided = _Undecided(delivery, undecided, present, flags)

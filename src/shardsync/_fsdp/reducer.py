@@ -27,6 +27,7 @@ from .._core.ranges import stage
 from . import outputs, seam
 from .family import Family
 from .pipeline import Pipeline
+from .precision import Precision
 
 
 class Reducer(Engine):
@@ -45,11 +46,13 @@ class Reducer(Engine):
         self._forward_began = 0
         self._output_type = "unknown"
         self._watched_pass = -1
+        self._connected = False
 
     def succeed(self, other: "Reducer") -> None:
         """Carry on where the reducer with the previous policy stopped."""
         self.stepper = other.stepper
         self._accumulated, self._trainable = other._accumulated, other._trainable
+        self._entered = other._entered
 
     @functools.cached_property
     def _family(self) -> Family:
@@ -63,8 +66,14 @@ class Reducer(Engine):
         if not in_backward():
             self.check_idle()
             self.group.settings()
+            if self._postponed and torch.is_grad_enabled():
+                self._accumulate(entered=True)
+                self.group.restore_grad_dtypes()
         if self._agreed_on is None:
-            self._agree([group.reducer for group in self.group.family() if group.reducer])
+            self._agree(self._relatives())
+        if not self._connected and torch.is_grad_enabled():
+            for reducer in self._relatives():
+                reducer._connect()
 
     def note_inputs(self, inputs: Any) -> None:
         if torch.is_grad_enabled():
@@ -105,16 +114,21 @@ class Reducer(Engine):
             elif entered or self._owes(settings):
                 with stage("bucket", self.group.name):
                     self._reduce(settings)
+            self.group.restore_grad_dtypes()
+            self.group.set_pending(not syncs or self.busy)
 
     def end_backward(self) -> None:
         """FSDP2's own last callback may have run early, or skipped this group, or not run."""
         if self._entered or (not self._accumulated and self._holds_gradients()):
             self._entered = True
-            self.after_backward()
+            if self.group.finalized_manually and self.group.sync[0]:
+                self.group.set_pending(True)
+            else:
+                self.after_backward()
             self.group.rest()
         if self.group.last_backward:
             self.settle()
-        elif self._pipeline is not None:
+        elif self._pipeline is not None and not self.group.finalized_manually:
             self._pipeline.decide()
 
     def settle(self) -> None:
@@ -133,6 +147,11 @@ class Reducer(Engine):
         self._calls = [weakref.ref(call) for call in calls]
         return any(map(torch._C._will_engine_execute_node, calls))
 
+    @property
+    def _postponed(self) -> bool:
+        """Whether the last backward's reduction is left to `finalize_backward`."""
+        return self._entered and self.group.finalized_manually
+
     def _holds_gradients(self) -> bool:
         return any(param.holds_gradient() for param in self.params)
 
@@ -144,7 +163,7 @@ class Reducer(Engine):
             self._update_trainable()
             self._accumulated = True
             for param in self.params:
-                param.keep_gradient(self.group.dtypes(param.sharded.dtype)[1])
+                param.keep_gradient()
 
     def _reduce(self, settings: seam.Settings) -> None:
         self._update_trainable()
@@ -155,7 +174,7 @@ class Reducer(Engine):
                 self._shard.group = self.group.scatter_group()
             if self.policy.watch:
                 self._start_watching(pipeline.bucket)
-            pipeline.reduce(self._wire(self._accumulated), settings)
+            pipeline.reduce(self._accumulated, settings)
         self._accumulated = False
 
     def _start_watching(self, bucket: Bucket) -> None:
@@ -178,11 +197,6 @@ class Reducer(Engine):
         now = [param.trainable for param in self.params]
         self._trainable = [a or b for a, b in zip(now, self._trainable)] if midway else now
 
-    def _wire(self, accumulated: bool) -> torch.dtype:
-        """From shared state alone: one rank may hold fp32 where another holds bf16."""
-        compute, reduce = self._dtypes
-        return compute if compute.itemsize < reduce.itemsize and not accumulated else reduce
-
     def _plan(self) -> Pipeline:
         key = (self._trainable, marks.version)
         if self._pipeline is not None and key == self._planned_for:
@@ -203,16 +217,27 @@ class Reducer(Engine):
 
     def _bucket(self, params: list[seam.Param], scratch: Scratch, model_axes: ModelAxes) -> Bucket:
         entries = [self._entry(param, model_axes) for param in params]
-        stored = functools.reduce(torch.promote_types, (entry.dtype for entry in entries))
-        self._dtypes = self.group.dtypes(stored)
+        precision = Precision(params)
         context = Context(self.policy, scratch, f"{entries[0].name}/{self._plans}")
         first, *second = self.data_axes()
         bucket = Bucket(
-            context, entries, self._dtypes[1], first,
+            context, entries, precision.reduce_dtype, first,
             gathers=first is self._replicas, replicas=second[0] if second else None,
         )  # fmt: skip
-        bucket.last_wire = self._wire(accumulated=False)
+        bucket.last_inputs = precision.expected()[0]
         return bucket
+
+    def _connect(self) -> None:
+        """Make the communicators before activations fill the memory that they need."""
+        params = [param for param in self.params if param.sharded.requires_grad]
+        if params and not self._connected:
+            bucket = self._bucket(params, self._family.scratch, self._family.model_axes)
+            bucket.connect(Precision(params).expected())
+        self._connected = True
+
+    def _relatives(self) -> list["Reducer"]:
+        """The reducers under the same root."""
+        return [group.reducer for group in self.group.family() if group.reducer]
 
     def _entry(self, param: seam.Param, model_axes: ModelAxes) -> Entry:
         slot, marked = Slot(param.shape, param.dim, param.name), marks.marked_mesh(param.places)
@@ -221,7 +246,7 @@ class Reducer(Engine):
     def _describe(self) -> list[str]:
         return [f"{self.policy} for {self.group.name}"] + [
             f"{p.name} (shape {tuple(p.sharded.shape)}, placed {p.sharded.placements}, "  # type: ignore[attr-defined]
-            f"dtypes {p.sharded.dtype}, {self.group.dtypes(p.sharded.dtype)}, "
+            f"dtypes {p.sharded.dtype}, {p.compute_dtype}, {p.reduce_dtype}, "
             f"requires_grad={p.sharded.requires_grad}, "
             f"marked={marks.marked_mesh(p.places) is not None})"
             for p in self.params
@@ -266,11 +291,21 @@ class Reducer(Engine):
         self._family.backward.check()
         if self.group.backward_unfinished():
             raise failure()
-        if not self._accumulated and self.group.sync[0] and self._holds_gradients():
+        expected = self._accumulated or self._postponed or not self.group.sync[0]
+        if not expected and self._holds_gradients():
             raise RuntimeError(
                 f"{self.group.name} holds gradients that were never reduced, because backward did "
                 f"not pass through its output (a {self._output_type}). Compute the loss from "
                 "tensors that it returns, then call shardsync.reset(model)."
+            )
+
+    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.check_idle()
+        if self.group.finalized_manually and self.stepper is None:
+            raise RuntimeError(
+                f"the gradients of {self.group.name} are not ready, because manual backward "
+                "finalization is on. Call finalize_backward() on the root module before the "
+                "optimiser steps, and wait() on its handle if it returns one."
             )
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Every private name of FSDP2 that shardsync relies on, for torch 2.11 to 2.14.
+"""Every private name of FSDP2 that shardsync relies on, for torch 2.11 to 2.16.
 
 shardsync replaces a parameter group's `post_backward`, and listens to a few other methods. It does
 so with attributes on that group alone, so a model that did not opt in runs torch's code unchanged.
@@ -15,56 +15,42 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
 from .._core.axis import Axis, axis_name
 from .._core.entry import Placed
+from .._core.version import require
 
-SUPPORTED = ((2, 11), (2, 14))
+# From 2.15, gradients accumulate in the unsharded `.grad`, and follow their `grad_dtype`.
+_FOLLOWS_GRAD_DTYPE = hasattr(FSDPParam, "unsharded_grad_dtype")
 
 # Names that are written or replaced would not fail by themselves if torch had moved them.
 _GROUP_NAMES = """post_backward pre_backward pre_forward finalize_backward reshard fsdp_params
-    mesh_info mp_policy comm_ctx reduce_grads all_reduce_grads reshard_after_backward
+    mesh_info comm_ctx reduce_grads all_reduce_grads reshard_after_backward
     gradient_divide_factor _training_state _all_reduce_hook _all_reduce_hook_stream
     _reduce_scatter_comm _all_gather_result _post_forward_indices _module_fqn"""
 _STATE_NAMES = "_training_state _state_ctx _comm_ctx _register_pre_backward_hook _modules"
 _PARAM_NAMES = """sharded_param unsharded_accumulated_grad fsdp_placement padded_sharded_param_size
-    offload_to_cpu pin_memory is_dtensor _sharding_spec _orig_size _module_info _param_fqn"""
+    offload_to_cpu pin_memory is_dtensor _sharding_spec _orig_size _module_info _param_fqn
+    mp_policy"""
 _SETTERS = {
     "DefaultReduceScatter": None,
     "SymmMemReduceScatter": "set_symm_mem_for_comm",
     "ProcessGroupAllocReduceScatter": "set_allocate_memory_from_process_group_for_comm",
 }
+_DEFAULT_INPUT_FN = getattr(_fsdp_collectives, "_default_reduce_scatter_input_fn", None)
 _NOT_GATHERED = SimpleNamespace(grad=None)  # for a parameter that has never been unsharded
 
 untyped: Callable[[], Any] = getattr(dist, "_spmd_no_typecheck", contextlib.nullcontext)
-
-
-def _unsupported(detail: str = "") -> RuntimeError:
-    (a, b), (c, d) = SUPPORTED
-    return RuntimeError(
-        f"shardsync supports torch {a}.{b} to {c}.{d}, and torch {torch.__version__} is installed"
-        f"{detail}. Install a supported one (pip install 'torch>={a}.{b},<{c}.{d + 1}'), or pass "
-        "reduce=None for stock FSDP2."
-    )
-
-
-def check_version() -> None:
-    version = tuple(int(part) for part in str(torch.__version__).split(".")[:2])
-    if not SUPPORTED[0] <= version <= SUPPORTED[1]:
-        raise _unsupported()
-
-
-def _require(owner: Any, names: str) -> None:
-    if missing := [name for name in names.split() if not hasattr(owner, name)]:
-        raise _unsupported(f", whose {type(owner).__name__} lacks {', '.join(missing)}")
 
 
 def _groups_of_state(state: Any) -> list["Group"]:
     if hasattr(state, "_fsdp_param_groups"):
         found = state._fsdp_param_groups
     else:  # torch 2.11 has at most one
-        _require(state, "_fsdp_param_group")
+        require(state, "_fsdp_param_group")
         found = [state._fsdp_param_group] if state._fsdp_param_group else []
     return [Group(state, group) for group in found]
 
@@ -88,7 +74,7 @@ class Settings(NamedTuple):
 
 class Param:
     def __init__(self, inner: Any) -> None:
-        _require(inner, _PARAM_NAMES)
+        require(inner, _PARAM_NAMES)
         self._inner, self._fields = inner, vars(inner)
         info = inner._module_info
         self.places: list[tuple[nn.Module, str]] = [
@@ -97,7 +83,7 @@ class Param:
         ]
         self.shape = tuple(inner._orig_size)
         self.dim: int = inner.fsdp_placement.dim
-        self.padded_numel: int = inner.padded_sharded_param_size.numel()
+        self.padded_shape: torch.Size = inner.padded_sharded_param_size
         self.offloaded: bool = inner.offload_to_cpu
         self.pinned: bool = inner.pin_memory
         self.placed = None
@@ -120,15 +106,34 @@ class Param:
         """As autograd sees it."""
         return self._fields.get("_unsharded_param", self._inner.sharded_param).requires_grad
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        stored = self.sharded.dtype
+        return (self._inner.mp_policy.param_dtype or stored) if stored.is_floating_point else stored
+
+    @property
+    def reduce_dtype(self) -> torch.dtype | None:
+        """What the installed torch would reduce in. None is whatever the gradient has."""
+        default = self.sharded.grad_dtype if _FOLLOWS_GRAD_DTYPE else self.compute_dtype
+        return self._inner.mp_policy.reduce_dtype or default
+
+    @property
+    def unsharded_grad_dtype(self) -> torch.dtype | None:
+        """What autograd casts this backward's gradient to. None is no cast."""
+        unsharded = self._fields.get("_unsharded_param")
+        return self.compute_dtype if unsharded is None else unsharded.grad_dtype
+
     def to_dtensor(self, shard: torch.Tensor) -> DTensor:
         if shard.numel() == 0:  # FSDP2 has its own idea of an empty shard's shape
             shard = shard.view(self._inner.sharded_size)
+        if shard.dtype != self._inner.sharded_param.dtype:
+            return self._inner.to_sharded_dtensor(shard)
         # `__init__` sets nothing, and takes longer than the rest of a parameter's reduction.
         return DTensor.__new__(DTensor, shard, self._inner._sharding_spec, requires_grad=False)
 
     def holds_gradient(self) -> bool:
         fresh = self._fields.get("_unsharded_param", _NOT_GATHERED).grad
-        return fresh is not None or self._inner.unsharded_accumulated_grad is not None
+        return fresh is not None or self._fields.get("unsharded_accumulated_grad") is not None
 
     def gradient(self) -> torch.Tensor | None:
         """All that has arrived since the last reduction. It stays here until `drop_gradient`."""
@@ -140,19 +145,22 @@ class Param:
             return DTensor.from_local(gradient, mesh, placements, shape=shape, stride=stride)  # type: ignore[arg-type]
         return gradient
 
-    def keep_gradient(self, dtype: torch.dtype) -> None:
-        """Accumulate in `dtype`, where torch does, so that `detach` loses nothing."""
+    def keep_gradient(self) -> None:
+        """Accumulate in the reduce dtype, where torch does, so that `detach` loses nothing."""
+        if _FOLLOWS_GRAD_DTYPE:
+            return  # `Group.restore_grad_dtypes` widens it in place
         gradient = self._merge()
-        if gradient is not None and gradient.dtype != dtype:
+        if gradient is not None and gradient.dtype != self.reduce_dtype:
             self.drop_gradient()
-            self._inner.unsharded_accumulated_grad = gradient.to(dtype)
+            self._inner.unsharded_accumulated_grad = gradient.to(self.reduce_dtype)
 
     def drop_gradient(self) -> None:
-        self._inner.unsharded_accumulated_grad = None
+        if not _FOLLOWS_GRAD_DTYPE:
+            self._inner.unsharded_accumulated_grad = None
         self._fields.get("_unsharded_param", _NOT_GATHERED).grad = None
 
     def _merge(self) -> torch.Tensor | None:
-        kept = self._inner.unsharded_accumulated_grad
+        kept = self._fields.get("unsharded_accumulated_grad")
         fresh = self._fields.get("_unsharded_param", _NOT_GATHERED).grad
         if kept is None or fresh is None:
             return fresh if kept is None else kept
@@ -167,8 +175,10 @@ class Group:
     """A view of one `FSDPParamGroup` and the state of its module."""
 
     def __init__(self, state: Any, inner: Any) -> None:
-        _require(state, _STATE_NAMES)
-        _require(inner, _GROUP_NAMES)
+        require(state, _STATE_NAMES)
+        require(inner, _GROUP_NAMES)
+        if _FOLLOWS_GRAD_DTYPE:
+            require(inner, "_post_backward_pending _set_unsharded_grad_dtypes")
         self._state, self._inner = state, inner
         self._phase = type(inner._training_state)
         self.device: torch.device = inner.device
@@ -188,6 +198,11 @@ class Group:
     def shared(self) -> Any:
         """An object that all groups under one root share, once the root has run."""
         return self._inner.comm_ctx
+
+    @property
+    def module(self) -> object:
+        """The same for all groups of one `fully_shard` call."""
+        return self._state
 
     def params(self) -> list[Param]:
         return [Param(param) for param in self._inner.fsdp_params]
@@ -210,20 +225,22 @@ class Group:
         shard = axis("shard", info.shard_mesh_dim, "dp")
         return shard, axis("replicate", info.replicate_mesh_dim, "replicate")
 
-    def dtypes(self, stored: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-        """The dtypes in which gradients are computed and reduced."""
-        compute = self._inner.mp_policy.param_dtype if stored.is_floating_point else None
-        return compute or stored, self._inner.mp_policy.reduce_dtype or compute or stored
-
     def settings(self) -> Settings:
         inner = self._inner
         setter = _SETTERS.get(
             type(inner._reduce_scatter_comm).__name__, "set_custom_reduce_scatter"
         )
+        if type(vars(inner).get("_all_reduce_comm")).__name__ not in (
+            "NoneType",
+            "DefaultAllReduce",
+        ):
+            setter = "set_custom_all_reduce"
+        if vars(inner).get("_prepare_reduce_scatter_inputs") not in (None, _DEFAULT_INPUT_FN):
+            setter = "set_reduce_scatter_input_fn"
         if setter:
             raise NotImplementedError(
                 f"{setter} was called on {self.name}, but shardsync does that module's "
-                "reduce-scatter itself. Remove the call, or shardsync.detach that module."
+                "reduction itself. Remove the call, or shardsync.detach that module."
             )
         return Settings(
             inner.reduce_grads,
@@ -245,7 +262,13 @@ class Group:
 
     @property
     def last_backward(self) -> bool:
-        return self._state._state_ctx.is_last_backward
+        """Whether `.grad` must be ready when this backward ends."""
+        return self._state._state_ctx.is_last_backward and not self.finalized_manually
+
+    @property
+    def finalized_manually(self) -> bool:
+        """Whether a backward has begun that only the user's `finalize_backward` will end."""
+        return bool(getattr(self._state._state_ctx, "manual_backward_finalization_active", False))
 
     def backward_unfinished(self) -> bool:
         return self._state._state_ctx.post_backward_final_callback_queued
@@ -276,6 +299,18 @@ class Group:
             self._state._training_state = self._phase.IDLE
         if self._inner.reshard_after_backward:
             self._inner.reshard()
+
+    def set_pending(self, pending: bool) -> None:
+        """Tell torch whether `finalize_backward` must call `post_backward` again."""
+        if _FOLLOWS_GRAD_DTYPE:
+            self._inner._post_backward_pending = pending
+
+    def restore_grad_dtypes(self) -> None:
+        """Let autograd cast to the reduce dtype again, and widen the gradients that it has not."""
+        if hasattr(self._inner, "_restore_unsharded_grad_dtypes"):
+            self._inner._restore_unsharded_grad_dtypes()
+        elif _FOLLOWS_GRAD_DTYPE:  # torch 2.15
+            self._inner._set_unsharded_grad_dtypes(defer_upcast=False)
 
     def rest(self) -> None:
         self._inner._training_state = self._phase.IDLE
@@ -341,6 +376,12 @@ class Group:
             each._modules_to_run_forward.clear()
         state._state_ctx.iter_forward_root = None
         state._state_ctx.post_backward_final_callback_queued = False
+        if _FOLLOWS_GRAD_DTYPE:
+            self.set_pending(False)
+            self.restore_grad_dtypes()
+            state._state_ctx.manual_backward_finalization_active = None
+            state._state_ctx.gradient_reduction_pending = False
+            shared.active_gradient_reduction = None
         if hasattr(shared, "post_forward_order"):
             shared.post_forward_order.clear()
             shared.all_gather_state = None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .._core import capture
 from . import census
 
 
@@ -18,6 +19,7 @@ class _Weights:
     """What each local gradient counts for: one over the number of ranks with the same piece."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
+        capture.refuse("the first clip_grad_norm_", capture.WARM_UP)
         self.held = census.holdings(models)
         self.registered = _registered(models)
         rank = dist.get_rank() if dist.is_initialized() else 0
@@ -28,7 +30,7 @@ class _Weights:
         # If every rank has every gradient whole, each can find the norm by itself.
         self.alone = ranks == len(stages) and all(holding.shards == 1 for holding in self.held)
         self._values = [1 if self.alone else holding.shards / ranks for holding in self.held]
-        self._tensors: dict[Any, torch.Tensor] = {}
+        self._uploads = capture.Uploads("clipping other gradients than the warm-up did")
 
     def _copies(self, stages: list[int], rank: int) -> int:
         """Stages with the very same parameters and gradients are copies, and count once."""
@@ -39,13 +41,8 @@ class _Weights:
             contents[stage].append(found)
         return list(contents.values()).count(contents[stages[rank]])
 
-    def of(self, indices: tuple[int, ...], device: torch.device) -> torch.Tensor:
-        if (indices, device) not in self._tensors:
-            if len(self._tensors) > 64:
-                self._tensors.clear()
-            values = torch.tensor([self._values[index] for index in indices], dtype=torch.float64)
-            self._tensors[indices, device] = values.to(device, non_blocking=True)
-        return self._tensors[indices, device]
+    def of(self, indices: Sequence[int], device: torch.device) -> torch.Tensor:
+        return self._uploads.get(tuple([self._values[i] for i in indices]), torch.float64, device)
 
 
 _weights: "weakref.WeakKeyDictionary[nn.Module, _Weights]" = weakref.WeakKeyDictionary()
@@ -82,6 +79,9 @@ def clip_grad_norm_(
     if not order > 0:
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}")
 
+    if error_if_nonfinite:
+        capture.refuse("error_if_nonfinite=True", "Check the returned norm after the replay.")
+
     weights = _weights_for(models)
     batches = _local_gradients(weights.held)
     device = _device(weights.held)
@@ -93,7 +93,7 @@ def clip_grad_norm_(
             found = torch.stack([norms.nan_to_num(0, math.inf).max(), norms.isnan().max().double()])
             total = torch.maximum(total, found.to(device))
         else:
-            total[0] += norms.pow(order).dot(weights.of(tuple(indices), norms.device)).to(device)
+            total[0] += norms.pow(order).dot(weights.of(indices, norms.device)).to(device)
     if not weights.alone:
         dist.all_reduce(total, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM)
     norm = total[0].masked_fill(total[1] > 0, math.nan) ** (1 if order == math.inf else 1 / order)

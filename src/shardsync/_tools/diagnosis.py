@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .._core import capture
 from . import census
 from .engines import engines_of, names_of
 
@@ -27,6 +28,7 @@ def check_replicas(model: nn.Module) -> None:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    capture.refuse("check_replicas", "Call it after the replay.")
     reports: list[_Report] = census.everyones(_report(model))
     holders = collections.defaultdict(dict)  # type: ignore[var-annotated]
     for rank, (stage, report) in enumerate(zip(census.stages([r.axes for r in reports]), reports)):
@@ -54,6 +56,7 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
             "find_nonfinite needs reduce=shardsync.ReducePolicy(watch=True) on the whole model, "
             "from before the backward. shardsync.attach and replicate can change the policy."
         )
+    capture.refuse("find_nonfinite", "Call it after the replay.")
     names = names_of(model)
     noted = {id(parameter) for engine in engines for parameter, bad in engine.watched() if bad}
     found: dict[str, list[int]] = {}

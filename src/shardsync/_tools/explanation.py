@@ -99,10 +99,11 @@ def _bucket_plan(engine: Engine, bucket: Bucket, names: Sequence[str]) -> Bucket
             collective.bytes_sent(), stock.pop((axis, kind), 0),
         )  # fmt: skip
 
-    assert bucket.last_wire is not None
-    first = transfer(bucket.first(bucket.last_wire), _kind(bucket.gathers))
+    parts = bucket.first(bucket.last_inputs).parts()
+    first, *others = (transfer(part, _kind(bucket.gathers)) for part in parts)
     transfers = [transfer(collective, _kind(False)) for collective in bucket.early.last_used]
-    transfers += [first, *(transfer(stage.collective, _kind(True)) for stage in bucket.later)]
+    transfers += [first, *others]
+    transfers += [transfer(stage.collective, _kind(True)) for stage in bucket.later]
     if isinstance(engine, Replica) and engine.hook is not None:
         reason = "bytes are up to the hook, and not counted"
         transfers = [Transfer(first.axis, first.collective, engine.hook.name, reason, "", 0, 0)]
@@ -139,14 +140,17 @@ def _stock_bytes(bucket: Bucket) -> dict[tuple[Axis, str], int]:
     add(bucket.axis, shards * world * bucket.reduce_dtype.itemsize, bucket.gathers)
     if bucket.replicas is not None:
         add(bucket.replicas, shards * bucket.reduce_dtype.itemsize, True)
-    assert bucket.last_wire is not None
-    for entry in bucket.entries:
+    wire, wider = bucket.last_inputs
+    for index, entry in enumerate(bucket.entries):
         if entry.placed is None or entry.last_seen is None:
             continue
         seen: Sequence[Placement] = entry.last_seen
         mesh, wanted, _, data_axes = entry.placed
         for kind, dim, _ in resolve(seen, wanted, mesh.shape, data_axes).steps:
-            nbytes = math.prod(entry.slot.shape) * bucket.last_wire.itemsize
+            nbytes = (
+                math.prod(entry.slot.shape)
+                * (bucket.reduce_dtype if index in wider else wire).itemsize
+            )
             if kind != "slice":
                 gathers, axis = kind == "all_reduce", entry.axes[dim]
                 add(axis, nbytes if gathers else nbytes * axis.size, gathers)

@@ -5,6 +5,6 @@ Each is planned once and runs in two halves, so that the first can stay on the c
 """
 
 from .base import Collective, Request
-from .planning import plan_collective
+from .planning import plan_collective, plan_mixed
 
-__all__ = ["Collective", "Request", "plan_collective"]
+__all__ = ["Collective", "Request", "plan_collective", "plan_mixed"]

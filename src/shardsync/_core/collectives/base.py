@@ -8,10 +8,13 @@ import torch
 
 from shardsync_kernels import Layout, Slot, Wire
 
+from .. import capture
 from ..axis import Axis
 from ..context import Context
 from ..ranges import stage
 from ..topology import Choice
+
+_KEY_STEP = 0x1E3779B97F4A7C15  # odd, so a key returns only after 2**64 steps
 
 
 class Request(NamedTuple):
@@ -30,19 +33,34 @@ class Collective(abc.ABC):
     wire: Wire  # of the first hop
     scale = 1.0
     order: tuple[int, ...] | None = None
+    send_buffer = "send"
 
     def __init__(self, context: Context, request: Request, choice: Choice) -> None:
         self.context, self.axis, self.choice = context, request.axis, choice
+        self._keys: dict[str, torch.Tensor] = {}
+        self._warm = False  # it has run, so its tables, kernels and connections exist
+
+    def parts(self) -> list["Collective"]:
+        """The collectives that this one is made of."""
+        return [self]
+
+    def connect(self) -> None:  # noqa: B027 (most use the axis's group as it is)
+        """Make the communicators that it needs. Collective, and blocks the host."""
 
     def pack(
         self, tensors: Sequence[torch.Tensor | None], watch: torch.Tensor | None = None
     ) -> Any:
         """What `finish` takes. A missing tensor counts as zeros."""
-        rows = self._take("send", self.layout.world, self.layout.size, self.wire)
+        if capture.capturing():
+            if not self._warm:
+                capture.refuse("a bucket's first reduction", capture.WARM_UP)
+            capture.keep(self)
+        self._warm = True
+        rows = self._take(self.send_buffer, self.layout.world, self.layout.size, self.wire)
         with stage("pack"):
             self.context.kernels.pack(
                 self.layout, tensors, rows, self.wire,
-                scale=self.scale, order=self.order, key=self._key(self.wire), watch=watch,
+                scale=self.scale, order=self.order, key=self._key("pack", self.wire), watch=watch,
             )  # fmt: skip
         return rows
 
@@ -70,8 +88,14 @@ class Collective(abc.ABC):
     def _take(self, name: str, rows: int, values: int, wire: Wire) -> torch.Tensor:
         return self.context.scratch.take(name, (rows, wire.units(values)), wire.dtype)
 
-    def _key(self, wire: Wire) -> int:
-        return self.context.noise_key() if wire.narrow else 0
+    def _key(self, kernel: str, wire: Wire) -> torch.Tensor | None:
+        """Fresh rounding noise, advanced on the device. Kernels on two streams share no key."""
+        if not wire.narrow:
+            return None
+        if kernel not in self._keys:
+            first, device = self.context.noise_key(), self.context.device
+            self._keys[kernel] = torch.full((), first, dtype=torch.int64, device=device)
+        return self._keys[kernel].add_(_KEY_STEP)
 
 
 def headroom(dtype: torch.dtype, terms: int) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from shardsync_kernels import Wire, plan
 
+from ..axis import Axis
 from ..context import Context
 from ..ranges import stage
 from ..topology import Choice
@@ -22,9 +23,12 @@ ONE_SHOT_BYTES = 1024 * 1024
 
 
 class Hop(NamedTuple):
-    members: tuple[int, ...] | None  # None is the whole axis
-    size: int
+    axis: Axis
     wire: Wire
+
+    @property
+    def size(self) -> int:
+        return self.axis.size
 
 
 def narrowed(dtype: torch.dtype, narrow: Wire | None) -> Wire:
@@ -44,12 +48,16 @@ class _Exchange(Collective):
             near = next(row for row in hosts.rows if axis.rank in row)
             far = hosts.columns[near.index(axis.rank)]
             self.hops = [
-                Hop(near, len(near), Wire(request.first)),
-                Hop(far, len(far), self.summed_wire),
+                Hop(axis.for_exchange(near), Wire(request.first)),
+                Hop(axis.for_exchange(far), self.summed_wire),
             ]
         else:
-            self.hops = [Hop(None, axis.size, narrowed(request.first, narrow))]
+            self.hops = [Hop(axis.for_exchange(), narrowed(request.first, narrow))]
         self.wire = self.hops[0].wire
+
+    def connect(self) -> None:
+        for hop in self.hops:
+            hop.axis.connect()
 
     def wires(self) -> list[Wire]:
         return [hop.wire for hop in self.hops]
@@ -69,14 +77,14 @@ class _Exchange(Collective):
         rows = rows if rows.shape == shape else rows.view(shape)
         received = self.context.scratch.take("receive", shape, rows.dtype)
         with stage("send", self.axis.name):
-            self.axis.exchange(rows, received, hop.members)
+            hop.axis.exchange(rows, received)
         return received
 
     def _relay(self, rows: torch.Tensor, wire: Wire, onward: Wire, divisor: float) -> torch.Tensor:
         out = self._take("send", 1, wire.values(rows.shape[1]), onward)
         with stage("relay"):
             self.context.kernels.relay(
-                rows, wire, out, onward, divisor=divisor, key=self._key(onward)
+                rows, wire, out, onward, divisor=divisor, key=self._key("relay", onward)
             )
         return out
 
@@ -154,12 +162,12 @@ class AllReduce(_Exchange):
     def _gather(self, row: torch.Tensor, hop: Hop, name: str) -> torch.Tensor:
         take, shape = self.context.scratch.take, (hop.size, row.numel())
         with stage("send", self.axis.name):
-            if hop.members is None and self.axis.backend == "gloo":
+            if len(self.hops) == 1 and self.axis.backend == "gloo":
                 # `gather` would allocate these copies, while a buffer lies idle.
                 copies = take("receive", shape, row.dtype).copy_(row)
                 self.axis.exchange(copies, received := take("send", shape, row.dtype))
             else:
-                self.axis.gather(row, received := take(name, shape, row.dtype), hop.members)
+                hop.axis.gather(row, received := take(name, shape, row.dtype))
         return received
 
     def bytes_sent(self) -> int:

@@ -1,6 +1,7 @@
 """From a request and a policy to the collective that serves them."""
 
 import math
+from collections.abc import Collection
 
 from shardsync_kernels import Wire, twin
 from shardsync_kernels.wire import CELL
@@ -12,7 +13,23 @@ from . import direct
 from .base import Collective, Request
 from .exchange import AllReduce, ReduceScatter, narrowed
 from .native import Native
+from .split import Split, only
 from .swap import Swap
+
+
+def plan_mixed(context: Context, request: Request, wider: Collection[int]) -> Collective:
+    """For inputs of which those in `wider` need `request.summed`, and the rest `request.first`."""
+    if not wider:
+        return plan_collective(context, request)
+    wide = request._replace(first=request.summed)
+    whole = plan_collective(context, wide)
+    rest = set(range(len(request.slots))).difference(wider)
+    narrow = plan_collective(context, request._replace(slots=only(request.slots, rest)))
+    if request.axis.size == 1 or narrow.wire.bits >= whole.wire.bits:
+        return whole
+    return Split(
+        narrow, plan_collective(context, wide._replace(slots=only(wide.slots, wider))), wider
+    )
 
 
 def plan_collective(context: Context, request: Request) -> Collective:
