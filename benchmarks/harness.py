@@ -1,7 +1,7 @@
 """Timing contenders in turn, and reporting them as a table and as JSON."""
 
 import argparse
-import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -113,11 +113,17 @@ def environment(device: str) -> Row:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     hardware = f"{model[1] if model else platform.machine()} CPU, {os.cpu_count()} cores"
     found = {"hardware": torch.cuda.get_device_name() if device == "cuda" else hardware}
-    installed = importlib.metadata.packages_distributions()
-    for name in ("torch", "triton", "shardsync"):
-        if name in installed or name == "shardsync":
-            found[name] = importlib.metadata.version(name)
+    for name in ("torch", "triton"):
+        if importlib.util.find_spec(name):
+            found[name] = str(importlib.import_module(name).__version__)
     return {**found, "python": platform.python_version()}
+
+
+def table(rows: list[Row]) -> str:
+    columns = list(dict.fromkeys(key for row in rows for key in row if key != "turns"))
+    cells = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def report(name: str, rows: list[Row], arguments: argparse.Namespace) -> bool:
@@ -129,12 +135,8 @@ def report(name: str, rows: list[Row], arguments: argparse.Namespace) -> bool:
     where = environment(arguments.device)
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / f"{name}.json").write_text(json.dumps({**where, "rows": rows}, indent=1))
-    columns = list(dict.fromkeys(key for row in rows for key in row if key != "turns"))
-    cells = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
     print(f"\n{name}: " + ", ".join(f"{key} {value}" for key, value in where.items()))
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
+    print(table(rows), flush=True)
     return True
 
 

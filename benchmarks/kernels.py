@@ -1,12 +1,14 @@
 """pack, reduce and unpack on one device, beside stock's own sequence and a copy of the same bytes.
 
 On a GPU these are the Triton kernels at full size. On the CPU they are the torch twins, with the
-models' widths divided by 8. `--sweep` tries block sizes and warps on a GPU.
+models' widths divided by 8. `--sweep` tries block sizes, warps and register caps on a GPU.
 """
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -18,6 +20,19 @@ from .handover import Shapes, llama_block, ragged
 
 WIRE = Wire(torch.bfloat16)
 Runs = dict[str, Callable[[], Any]]
+# From 8 to 32 elements in a thread. A cap of None leaves the number of registers to ptxas.
+SETTINGS = [
+    {"block": block, "warps": warps, "registers": registers}
+    for registers, block, warps in itertools.product(
+        (168, None, 64), (2048, 4096, 1024, 8192), (4, 8, 2)
+    )
+    if 8 <= block // (32 * warps) <= 32
+]
+
+
+class Prepared(NamedTuple):
+    runs: dict[str, Runs]  # by kernel
+    check: Callable[[], None]  # raises unless shardsync's results are stock's
 
 
 def buckets(shrink: int) -> dict[str, Shapes]:
@@ -40,9 +55,8 @@ def copy_of(nbytes: int, device: str) -> Callable[[], Any]:
     return lambda: target.copy_(source)
 
 
-def prepare(shapes: Shapes, world: int, device: str) -> dict[str, Runs]:
-    """For bf16 gradients, fp32 reduction and an existing fp32 `.grad`. Checks each result."""
-    kernels = select_kernels("auto", device)
+def prepare(shapes: Shapes, world: int, device: str, kernels: ModuleType) -> Prepared:
+    """For bf16 gradients, fp32 reduction and an existing fp32 `.grad`."""
     grads = [torch.randn(shape, device=device, dtype=WIRE.dtype) for shape in shapes]
     layout = plan([Slot(shape, 0) for shape in shapes], world, WIRE)
     rows = torch.empty(world, layout.size, dtype=WIRE.dtype, device=device)
@@ -75,62 +89,68 @@ def prepare(shapes: Shapes, world: int, device: str) -> dict[str, Runs]:
             "copy": copy_of(rows[0].nbytes + 8 * total, device),
         },
     }
-    for name in ("stock", "shardsync"):
-        runs["pack"][name]()
-    narrow.copy_(wide[0])
-    for kernel in ("reduce", "unpack"):  # these read what pack wrote, and so check it too
-        results = []
+
+    def check() -> None:
+        rows.fill_(torch.nan)
         for name in ("stock", "shardsync"):
-            torch._foreach_zero_(shards)
-            runs[kernel][name]()
-            results.append(torch.cat([shard.flatten() for shard in shards]))
-        harness.require_close(results[1], results[0], 1e-5, kernel)
-    return runs
+            runs["pack"][name]()
+        narrow.copy_(wide[0])
+        for kernel in ("reduce", "unpack"):  # these read what pack wrote, and so check it too
+            results = []
+            for name in ("stock", "shardsync"):
+                torch._foreach_zero_(shards)
+                runs[kernel][name]()
+                results.append(torch.cat([shard.flatten() for shard in shards]))
+            harness.require_close(results[1], results[0], 1e-5, kernel)
+
+    return Prepared(runs, check)
 
 
-def measure(runs: Runs, repeats: int, device: str) -> dict[str, harness.Row]:
-    return harness.race({name: lambda run=run: run for name, run in runs.items()}, repeats, device)
+def measure(
+    prepared: Prepared, peers: Iterable[str], repeats: int, device: str
+) -> Iterator[harness.Row]:
+    """Check the results, and give each kernel's time and its speed beside `peers`."""
+    prepared.check()
+    for kernel, runs in prepared.runs.items():
+        contenders = {name: lambda run=runs[name]: run for name in ("shardsync", *peers)}
+        results = harness.race(contenders, repeats, device)
+        ours = results.pop("shardsync")
+        ratios = {f"x {peer}": harness.speedup(ours, row) for peer, row in results.items()}
+        yield {"kernel": kernel, **ours, **ratios}
 
 
-def compare(device: str, repeats: int) -> list[harness.Row]:
-    rows = []
-    for name, shapes in buckets(1 if device == "cuda" else 8).items():
-        for world in (2, 8, 64, 512):
-            for kernel, runs in prepare(shapes, world, device).items():
-                results = measure(runs, repeats, device)
-                ours = results["shardsync"]
-                ratios = {
-                    f"x {peer}": harness.speedup(ours, results[peer]) for peer in ("stock", "copy")
-                }
-                rows.append({"bucket": name, "ranks": world, "kernel": kernel, **ours, **ratios})
-    return rows
+def compare(
+    cases: dict[str, Shapes], worlds: Iterable[int], device: str, kernels: ModuleType, repeats: int
+) -> Iterator[harness.Row]:
+    for (name, shapes), world in itertools.product(cases.items(), worlds):
+        prepared = prepare(shapes, world, device, kernels)
+        for row in measure(prepared, ("stock", "copy"), repeats, device):
+            yield {"bucket": name, "ranks": world, **row}
 
 
-def sweep(repeats: int) -> list[harness.Row]:
-    from shardsync_kernels.fused.launch import tuning
-
-    runs, rows = prepare(buckets(1)["Llama-3 8B block"], 8, "cuda"), []
-    for tuning.block, tuning.warps in itertools.product((1024, 2048, 4096, 8192), (2, 4, 8)):
-        for kernel in runs:
-            results = measure(runs[kernel], repeats, "cuda")
-            ours = results["shardsync"]
-            setting = {"kernel": kernel, "block": tuning.block, "warps": tuning.warps}
-            rows.append({**setting, **ours, "x copy": harness.speedup(ours, results["copy"])})
-    for kernel in runs:
-        min((row for row in rows if row["kernel"] == kernel), key=lambda row: row["ms"])["best"] = (
-            "*"
-        )
-    return sorted(rows, key=lambda row: (row["kernel"], row["ms"]))
+def sweep(
+    shapes: Shapes, settings: Iterable[harness.Row], device: str, repeats: int
+) -> Iterator[harness.Row]:
+    """The Triton kernels on 8 ranks' rows, under each of `settings`."""
+    kernels = select_kernels("triton", device)
+    prepared = prepare(shapes, 8, device, kernels)
+    for setting in settings:
+        with mock.patch.multiple(kernels.launch.tuning, **setting):
+            yield from ({**setting, **row} for row in measure(prepared, ["copy"], repeats, device))
 
 
 def main() -> None:
     parser = harness.parser(__doc__, repeats=9)
     parser.add_argument("--sweep", action="store_true")
     arguments = parser.parse_args()
+    device, repeats = arguments.device, arguments.repeats
+    cases = buckets(1 if device == "cuda" else 8)
     if not arguments.sweep:
-        harness.report("kernels", compare(arguments.device, arguments.repeats), arguments)
-    elif arguments.device == "cuda":
-        harness.report("sweep", sweep(arguments.repeats), arguments)
+        rows = compare(cases, (2, 8, 64, 512), device, select_kernels("auto", device), repeats)
+        harness.report("kernels", list(rows), arguments)
+    elif device == "cuda":
+        rows = sweep(cases["Llama-3 8B block"], SETTINGS, device, repeats)
+        harness.report("sweep", sorted(rows, key=lambda r: (r["kernel"], r["ms"])), arguments)
     else:
         parser.error("--sweep tunes the Triton kernels, and needs a GPU")
 

@@ -32,6 +32,7 @@ class Case(NamedTuple):
     name: str
     config: Config
     dtype: torch.dtype | None  # None is DDP
+    policy: shardsync.ReducePolicy = shardsync.ReducePolicy()
 
 
 CASES = [
@@ -50,7 +51,7 @@ def trainer(case: Case, reduce: Any, mesh: Any, device: str) -> tuple[nn.Module,
     elif reduce is None:
         model = nn.parallel.DistributedDataParallel(model)
     else:
-        shardsync.replicate(model)
+        shardsync.replicate(model, reduce=reduce)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     # Few tokens on the CPU, whose arithmetic would otherwise hide the reduction altogether.
     shape = {"size": 8, "length": 512} if device == "cuda" else {"size": 1, "length": 16}
@@ -73,7 +74,7 @@ def flat_gradients(model: nn.Module) -> torch.Tensor:
 
 def times(case: Case, mesh: Any, device: str, repeats: int) -> dict[str, harness.Row]:
     pair = {"stock": trainer(case, None, mesh, device)}
-    pair["shardsync"] = trainer(case, shardsync, mesh, device)
+    pair["shardsync"] = trainer(case, case.policy, mesh, device)
     for _, step in pair.values():
         step()
     tolerance = 1e-2 if (device, case.dtype) == ("cuda", torch.bfloat16) else 1e-5
@@ -89,7 +90,8 @@ def _status(field: str) -> int:
 
 def peak_memory(case: Case, stock: bool, device: str) -> float:
     """The most that a model and its steady steps hold, in MB. On the CPU, resident memory."""
-    mesh, reduce = init_device_mesh(device, (dist.get_world_size(),)), None if stock else shardsync
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    reduce = None if stock else case.policy
     if device == "cpu":
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 4096)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system

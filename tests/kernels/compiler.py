@@ -83,7 +83,7 @@ def calls(wire, tensors, world, step):
     targets = [torch.zeros(shape, dtype=dtype) for shape in layout.shard_shapes(step)]
     add = [bool(step)] * tensors
     watch = torch.zeros(tensors, dtype=torch.uint8)
-    key, factor = 16**step, 1.0 + step
+    key, factor = torch.tensor(16**step) if wire.narrow else None, 1.0 + step
     return {
         "pack": lambda: fused.pack(layout, grads, rows, wire, key=key, scale=factor),
         "pack+watch": lambda: fused.pack(

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "stochastic": 16, "int8": 8, "int4": 4}

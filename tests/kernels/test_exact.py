@@ -8,9 +8,11 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from gpu_check.kernels import beyond_32_bits
 from shardsync_kernels import Slot, Wire, plan, reference, twin
+from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
-from .helpers import FLOATS, Guarded, assert_same_bits, buckets, seeds, values
+from .helpers import buckets, seeds
 
 SEVERAL_TILES = [Slot((96, 128), 1), Slot((7, 1001), 0), Slot((40, 256), 0), Slot((90, 77), 1)]
 
@@ -133,7 +135,8 @@ def test_pack_notes_the_slots_that_are_not_finite(path, wire):
     layout = plan([Slot(t.shape, 0) for t in tensors], 2, wire)
     rows = torch.empty(2, wire.units(layout.size), dtype=wire.dtype, device=path.device)
     watch = torch.tensor([0, 0, 0, 0, 1], dtype=torch.uint8, device=path.device)
-    path.kernels.pack(layout, tensors, rows, wire, watch=watch)
+    key = torch.tensor(0, device=path.device)
+    path.kernels.pack(layout, tensors, rows, wire, key=key, watch=watch)
     assert watch.tolist() == [1, 1, 0, int(not wire.narrow), 1]  # 1e6 overflows fp16 only
 
 
@@ -142,14 +145,7 @@ def test_indices_beyond_32_bits():
     fused = pytest.importorskip("shardsync_kernels.fused")
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB of free GPU memory")
-    grad = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device="cuda")
-    grad[-1] = 7
-    wire = Wire(torch.bfloat16)
-    layout = plan([Slot(grad.shape, 0)], 1, wire)
-    rows, target = torch.empty_like(grad).view(1, -1), torch.ones_like(grad)
-    fused.pack(layout, [grad], rows, wire)
-    fused.reduce(layout, rows, wire, [target], [True])
-    assert target[-2:].tolist() == [1, 8]
+    beyond_32_bits(fused)
 
 
 def test_more_rows_than_a_grid_may_have():

@@ -43,6 +43,7 @@ def wide_share(slots, world, monkeypatch):
     return [moved[k, True] / (moved[k, True] + moved[k, False]) for k in ("pack", "reduce")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [0, -1])
 def test_a_llama_block_with_an_odd_parameter_among_the_rest(dim, monkeypatch):
     with torch.device("meta"):

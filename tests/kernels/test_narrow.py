@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardsync_kernels import Slot, Wire, plan, twin
+from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
-from .helpers import FLOATS, Guarded, assert_same_bits, buckets, seeds, values
+from .helpers import buckets, seeds
 
 pytestmark = pytest.mark.parametrize(
     "wire", [Wire.named(n) for n in ("bf16", "int8", "int4")], ids=str
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 def round_trip(path, tensors, wire, key=1):
+    key = torch.tensor(key, device=path.device)
     layout = plan([Slot(t.shape) for t in tensors], 1, wire)
     rows = torch.empty(1, wire.units(layout.size), dtype=wire.dtype, device=path.device)
     path.kernels.pack(layout, [t.to(path.device) for t in tensors], rows, wire, key=key)
@@ -30,13 +32,13 @@ def round_trip(path, tensors, wire, key=1):
 def test_every_kernel_gives_the_twins_bits(path, wire, slots, world, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     slots = [*slots, Slot((4500,), 0)]
-    layout, key, rank = plan(slots, world, wire), rng.getrandbits(63), rng.randrange(world)
+    layout, number, rank = plan(slots, world, wire), rng.getrandbits(64), rng.randrange(world)
     tensors = [values(slot.shape, rng.choice(FLOATS), generator) for slot in slots]
     tensors[-1][:3] = torch.tensor([torch.nan, -torch.inf, 0])
     shifts = [rng.random() < 0.3 for _ in slots]
 
     def run(kernels, device):
-        memory = Guarded(device)
+        memory, key = Guarded(device), torch.tensor(number - 2**63, device=device)
         rows = memory.empty((world, wire.units(layout.size)), wire.dtype)
         kernels.pack(layout, list(map(memory.copy, tensors, shifts)), rows, wire, key=key)
         shapes = layout.shard_shapes(rank)

@@ -1,0 +1,83 @@
+"""The Triton kernels on odd and unaligned shapes, bit for bit against the reference."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardsync._core.policy import select_kernels
+from shardsync_kernels import Slot, Wire, plan, reference, twin
+from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
+
+from .results import checking
+
+WIRES = [*map(Wire, FLOATS), *map(Wire.named, ("bf16", "int8", "int4"))]
+TINY = [Slot((7, 5), 0), Slot((2,), 0), Slot((0, 3), 0), Slot((24, 48), 1), Slot((13,))]
+ODD = [*TINY, Slot((3, 9, 2), 1), Slot((1001, 77), 0), Slot((90, 77), 1), Slot((384, 1024), 0)]
+MANY = [Slot((1 + index % 19,), 0) for index in range(300)]
+WORLD = 3
+
+
+def run_all(
+    kernels: Any, memory: Guarded, slots: Sequence[Slot], wire: Wire, seed: int
+) -> list[torch.Tensor]:
+    """Every kernel once. Gives all that they wrote; on an exact wire, checks it too."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    layout, rank = plan(slots, WORLD, wire), rng.randrange(WORLD)
+    key = torch.tensor(rng.getrandbits(63), device=memory.device) if wire.narrow else None
+    sources = [values(slot.shape, rng.choice(FLOATS), generator) for slot in slots]
+    tensors = [memory.copy(source, rng.random() < 0.4) for source in sources]
+    sources[1] = tensors[1] = None
+    rows, reordered = (memory.empty((WORLD, wire.units(layout.size)), wire.dtype) for _ in "ab")
+    watch = memory.copy(torch.zeros(len(slots), dtype=torch.uint8))
+    kernels.pack(layout, tensors, rows, wire, scale=0.25, key=key)
+    kernels.pack(layout, tensors, reordered, wire, order=(2, 0, 1), key=key, watch=watch)
+
+    before = [values(shape, rng.choice(FLOATS), generator) for shape in layout.shard_shapes(rank)]
+    reduced, unpacked = ([memory.copy(old, rng.random() < 0.4) for old in before] for _ in "ab")
+    add = [rng.random() < 0.5 for _ in slots]
+    relayed = memory.empty(rows.shape[1:], wire.dtype)
+    kernels.reduce(layout, rows, wire, reduced, add, rank=rank, divisor=3)
+    kernels.relay(rows, wire, relayed, wire, divisor=3, key=key)
+    kernels.unpack(layout, relayed, wire, unpacked, add, rank=rank)
+    memory.check()
+
+    if not wire.narrow:
+        assert_same_bits(rows, reference.pack(layout, sources, wire.dtype, 0.25))
+        shards = reference.reduce(layout, rows.cpu(), rank, 3)
+        for target, shard, old, adds in zip(reduced, shards, before, add):
+            assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
+    return [rows, reordered, watch.float(), relayed, *reduced, *unpacked]
+
+
+def beyond_32_bits(kernels: Any) -> None:
+    gradient = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device="cuda")
+    gradient[-1] = 7
+    wire = Wire(torch.bfloat16)
+    layout = plan([Slot(gradient.shape, 0)], 1, wire)
+    rows, target = torch.empty_like(gradient).view(1, -1), torch.ones_like(gradient)
+    kernels.pack(layout, [gradient], rows, wire)
+    kernels.reduce(layout, rows, wire, [target], [True])
+    assert target[-2:].tolist() == [1, 8]
+
+
+def main(device: str, sanitized: bool) -> None:
+    """Under the sanitizer a tensor ends where its allocation does. Otherwise guards surround it."""
+    kernels, gpu = select_kernels("triton", device), device == "cuda"
+    cases = [(wire, ODD if gpu else TINY) for wire in (WIRES if gpu else WIRES[1::3])]
+    for wire, slots in [*cases, (WIRES[1], MANY)] if gpu and not sanitized else cases:
+        with checking(f"{wire}, {len(slots)} tensors"):
+            for seed in range(3 if gpu else 1):  # later launches skip Triton's dispatch
+                memory = Guarded(device, guard=0 if sanitized else 256)
+                got = run_all(kernels, memory, slots, wire, seed)
+                for pair in zip(got, run_all(twin, Guarded("cpu"), slots, wire, seed), strict=True):
+                    assert_same_bits(*pair)
+    if gpu and not sanitized and torch.cuda.mem_get_info()[0] > 16 * 2**30:
+        with checking("indices beyond 32 bits"):
+            beyond_32_bits(kernels)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "sanitized" in sys.argv)

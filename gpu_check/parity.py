@@ -1,0 +1,81 @@
+"""Every front end with every algorithm, on four ranks, against a single process."""
+
+import gc
+import logging
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import shardsync
+from shardsync import ReducePolicy
+from shardsync._demo import job, parity, ranks, text
+from shardsync._demo.model import Config, Transformer, shard, tensor_parallel
+
+from .results import checking
+
+CONFIG = Config(width=32, hidden=44, layers=1, vocabulary=128)
+LAYOUTS = ("FSDP", "FSDP in bf16", "HSDP", "FSDP x TP", "replicate", "ddp_hook")
+POLICIES = {
+    **{algorithm: ReducePolicy(algorithm) for algorithm in job.ALGORITHMS},
+    "int8": ReducePolicy(wire="int8"),
+}
+STEPS = 3  # `replicate` overlaps from its second
+NARROW_LIMIT = 5e-2
+
+
+def parallelise(
+    layout: str, model: Transformer, policy: ReducePolicy, flat: DeviceMesh, grid: DeviceMesh
+) -> tuple[nn.Module, DeviceMesh]:
+    """What to call, and the mesh over which the batch is divided."""
+    if layout == "FSDP x TP":
+        tensor_parallel(model, grid["inner"])
+        return shard(model, grid["outer"], reduce=policy), grid["outer"]
+    if layout == "replicate":
+        return shardsync.replicate(model, reduce=policy, bucket_mb=0.02), flat
+    if layout == "ddp_hook":
+        ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02)
+        ddp.register_comm_hook(shardsync.HookState(None, policy), shardsync.ddp_hook)
+        return ddp, flat
+    precision = job.PRECISIONS["bf16" if "bf16" in layout else "fp32"][0]
+    return shard(
+        model, grid if layout == "HSDP" else flat, reduce=policy, mp_policy=precision
+    ), flat
+
+
+def worst_error(layout: str, policy: ReducePolicy, meshes: Any, device: str) -> float:
+    single, model = Transformer(CONFIG).to(device, torch.float64), Transformer(CONFIG).to(device)
+    wrapped, mesh = parallelise(layout, model, policy, *meshes)
+    errors = []
+    for step, batch in zip(range(STEPS), text.batches(text.load(), 8, length=16)):
+        if step == 1:  # and the last step adds to this one
+            model.zero_grad()
+            single.zero_grad()
+        batch = batch.to(device) % CONFIG.vocabulary
+        wrapped(batch.chunk(mesh.size())[mesh.get_local_rank()]).backward()
+        single(batch).backward()
+        if step != 1:
+            errors.append(parity.error(model, single))
+    return max(errors)
+
+
+def run(device: str) -> None:
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    flat = init_device_mesh(device, (4,))
+    grid = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))
+    with ranks.two_levels():
+        for name, policy in POLICIES.items():
+            for layout in LAYOUTS:
+                limit = job.PRECISIONS["bf16" if "bf16" in layout else "fp32"][1]
+                limit = limit if policy.wire == "exact" else NARROW_LIMIT
+                with checking(f"{layout}, {name}", dist.get_rank() == 0) as data:
+                    data["error"] = error = worst_error(layout, policy, (flat, grid), device)
+                    assert error < limit, f"off by {error:.1e}, where {limit:.0e} is allowed"
+                gc.collect()  # so that the next model takes over this one's communicators
+
+
+if __name__ == "__main__":
+    ranks.launch(run, sys.argv[1], ranks=4, device=sys.argv[1])
