@@ -20,10 +20,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._core import context
-from shardsync._core.axis import Axis
-from shardsync._core.collectives import Request, plan_collective
-from shardsync._core.topology import Hosts
+from shardsync._comm import algorithms, streams
+from shardsync._plan.axis import Axis
+from shardsync._plan.collective import Request, plan_collective
+from shardsync._plan.topology import Hosts
 from shardsync_kernels import Slot
 
 from . import harness
@@ -47,12 +47,15 @@ def as_on_a_gpu(device: str) -> Iterator[None]:
         return
     import triton
 
-    from shardsync_kernels import fused
+    from shardsync_kernels import triton_ops
 
     from .driver import Driver
 
     triton.runtime.driver.set_active(Driver("sm_90"))
-    with mock.patch.multiple(context, select_kernels=lambda *_: fused, has_streams=lambda _: True):
+    with (
+        mock.patch.object(algorithms, "select_kernels", lambda *_: triton_ops.TritonKernels()),
+        mock.patch.object(streams, "has_streams", lambda _: True),
+    ):
         yield
 
 
@@ -91,13 +94,13 @@ def planning(algorithm: str) -> harness.Row:
     """A Llama-3 70B block on 512 hosts of 8 ranks."""
     dist.init_process_group("fake", rank=0, world_size=4096, store=FakeStore())
     cpu, slots = torch.device("cpu"), [Slot(s, 0) for s in llama_block(8192, 28672, 1024)]
-    shared = context.Context(ReducePolicy(algorithm), context.Scratch(cpu), "")
     samples = []
     for _ in range(9):
         start = time.perf_counter()
         axis = Axis("dp", dist.group.WORLD, cpu)
         axis.hosts = Hosts([rank // 8 for rank in range(4096)])
-        plan_collective(shared, Request(axis, slots, False, torch.bfloat16, torch.float32))
+        request = Request(axis, slots, "reduce-scatter", torch.bfloat16, torch.float32)
+        plan_collective(ReducePolicy(algorithm), request)
         samples.append(1e3 * (time.perf_counter() - start))
     dist.destroy_process_group()
     low, median, high = sorted(samples)[2:7:2]

@@ -1,19 +1,18 @@
 """pack, reduce and unpack on one device, beside stock's own sequence and a copy of the same bytes.
 
-On a GPU these are the Triton kernels at full size. On the CPU they are the torch twins, with the
+On a GPU these are the Triton kernels at full size. On the CPU they are torch operations, with the
 models' widths divided by 8. `--sweep` tries block sizes, warps and register caps on a GPU.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-from shardsync._core.policy import select_kernels
-from shardsync_kernels import Slot, Wire, plan
+from shardsync._plan.policy import select_kernels
+from shardsync_kernels import Kernels, Slot, Wire, plan
 
 from . import harness
 from .handover import Shapes, llama_block, ragged
@@ -55,7 +54,7 @@ def copy_of(nbytes: int, device: str) -> Callable[[], Any]:
     return lambda: target.copy_(source)
 
 
-def prepare(shapes: Shapes, world: int, device: str, kernels: ModuleType) -> Prepared:
+def prepare(shapes: Shapes, world: int, device: str, kernels: Kernels) -> Prepared:
     """For bf16 gradients, fp32 reduction and an existing fp32 `.grad`."""
     grads = [torch.randn(shape, device=device, dtype=WIRE.dtype) for shape in shapes]
     layout = plan([Slot(shape, 0) for shape in shapes], world, WIRE)
@@ -78,13 +77,13 @@ def prepare(shapes: Shapes, world: int, device: str, kernels: ModuleType) -> Pre
         # Stock's sum happens inside its collective. `sum` stands in for it here.
         "reduce": {
             "stock": lambda: stock_add(wide.sum(0).div_(world)),
-            "shardsync": lambda: kernels.reduce(layout, rows, WIRE, shards, add, divisor=world),
+            "shardsync": lambda: kernels.reduce(layout, [rows], WIRE, shards, add, divisor=world),
             "copy": copy_of(rows.nbytes + 8 * total, device),
         },
         "unpack": {
             "stock": lambda: stock_add(narrow.float().div_(world)),
-            "shardsync": lambda: kernels.unpack(
-                layout, rows[0], WIRE, shards, add, scale=1 / world
+            "shardsync": lambda: kernels.reduce(
+                layout, [rows[:1]], WIRE, shards, add, divisor=world
             ),
             "copy": copy_of(rows[0].nbytes + 8 * total, device),
         },
@@ -120,7 +119,7 @@ def measure(
 
 
 def compare(
-    cases: dict[str, Shapes], worlds: Iterable[int], device: str, kernels: ModuleType, repeats: int
+    cases: dict[str, Shapes], worlds: Iterable[int], device: str, kernels: Kernels, repeats: int
 ) -> Iterator[harness.Row]:
     for (name, shapes), world in itertools.product(cases.items(), worlds):
         prepared = prepare(shapes, world, device, kernels)
@@ -132,10 +131,11 @@ def sweep(
     shapes: Shapes, settings: Iterable[harness.Row], device: str, repeats: int
 ) -> Iterator[harness.Row]:
     """The Triton kernels on 8 ranks' rows, under each of `settings`."""
-    kernels = select_kernels("triton", device)
-    prepared = prepare(shapes, 8, device, kernels)
+    from shardsync_kernels.triton_ops.launch import tuning
+
+    prepared = prepare(shapes, 8, device, select_kernels("triton", device))
     for setting in settings:
-        with mock.patch.multiple(kernels.launch.tuning, **setting):
+        with mock.patch.multiple(tuning, **setting):
             yield from ({**setting, **row} for row in measure(prepared, ["copy"], repeats, device))
 
 

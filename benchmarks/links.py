@@ -1,6 +1,6 @@
 """Bytes on the slowest link, calculated from the model that `algorithm="auto"` uses on NCCL."""
 
-from shardsync._core.topology import Hosts, Load, choose, link_bytes
+from shardsync._plan.topology import Hosts, Load, choose, link_bytes
 
 from . import harness
 

@@ -19,9 +19,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import shardsync
-from shardsync._core.entry import local_of
 from shardsync._demo import ranks, text
 from shardsync._demo.model import Config, Transformer, shard
+from shardsync._torch.tensors import local_of
 
 from . import harness
 

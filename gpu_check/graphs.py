@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._core import capture
-from shardsync._core.entry import local_of
 from shardsync._demo import parity, ranks
+from shardsync._torch import capture
+from shardsync._torch.tensors import local_of
 
 from .results import checking
 

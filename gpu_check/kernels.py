@@ -3,12 +3,12 @@
 import random
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from shardsync._core.policy import select_kernels
-from shardsync_kernels import Slot, Wire, plan, reference, twin
+from shardsync._plan.policy import select_kernels
+from shardsync_kernels import Kernels, Slot, Wire, plan, reference
+from shardsync_kernels.torch_ops import TorchKernels
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .results import checking
@@ -17,11 +17,11 @@ WIRES = [*map(Wire, FLOATS), *map(Wire.named, ("bf16", "int8", "int4"))]
 TINY = [Slot((7, 5), 0), Slot((2,), 0), Slot((0, 3), 0), Slot((24, 48), 1), Slot((13,))]
 ODD = [*TINY, Slot((3, 9, 2), 1), Slot((1001, 77), 0), Slot((90, 77), 1), Slot((384, 1024), 0)]
 MANY = [Slot((1 + index % 19,), 0) for index in range(300)]
-WORLD = 3
+WORLD = 3  # whose rows, on every wire, start on 16-byte boundaries
 
 
 def run_all(
-    kernels: Any, memory: Guarded, slots: Sequence[Slot], wire: Wire, seed: int
+    kernels: Kernels, memory: Guarded, slots: Sequence[Slot], wire: Wire, seed: int
 ) -> list[torch.Tensor]:
     """Every kernel once. Gives all that they wrote; on an exact wire, checks it too."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
@@ -39,9 +39,9 @@ def run_all(
     reduced, unpacked = ([memory.copy(old, rng.random() < 0.4) for old in before] for _ in "ab")
     add = [rng.random() < 0.5 for _ in slots]
     relayed = memory.empty(rows.shape[1:], wire.dtype)
-    kernels.reduce(layout, rows, wire, reduced, add, rank=rank, divisor=3)
-    kernels.relay(rows, wire, relayed, wire, divisor=3, key=key)
-    kernels.unpack(layout, relayed, wire, unpacked, add, rank=rank)
+    kernels.reduce(layout, [rows], wire, reduced, add, rank=rank, divisor=3)
+    kernels.relay(rows.split(1), wire, relayed, wire, divisor=3, key=key)
+    kernels.reduce(layout, [relayed[None]], wire, unpacked, add, rank=rank)
     memory.check()
 
     if not wire.narrow:
@@ -52,14 +52,14 @@ def run_all(
     return [rows, reordered, watch.float(), relayed, *reduced, *unpacked]
 
 
-def beyond_32_bits(kernels: Any) -> None:
+def beyond_32_bits(kernels: Kernels) -> None:
     gradient = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device="cuda")
     gradient[-1] = 7
     wire = Wire(torch.bfloat16)
     layout = plan([Slot(gradient.shape, 0)], 1, wire)
     rows, target = torch.empty_like(gradient).view(1, -1), torch.ones_like(gradient)
     kernels.pack(layout, [gradient], rows, wire)
-    kernels.reduce(layout, rows, wire, [target], [True])
+    kernels.reduce(layout, [rows], wire, [target], [True])
     assert target[-2:].tolist() == [1, 8]
 
 
@@ -72,7 +72,9 @@ def main(device: str, sanitized: bool) -> None:
             for seed in range(3 if gpu else 1):  # later launches skip Triton's dispatch
                 memory = Guarded(device, guard=0 if sanitized else 256)
                 got = run_all(kernels, memory, slots, wire, seed)
-                for pair in zip(got, run_all(twin, Guarded("cpu"), slots, wire, seed), strict=True):
+                for pair in zip(
+                    got, run_all(TorchKernels(), Guarded("cpu"), slots, wire, seed), strict=True
+                ):
                     assert_same_bits(*pair)
     if gpu and not sanitized and torch.cuda.mem_get_info()[0] > 16 * 2**30:
         with checking("indices beyond 32 bits"):

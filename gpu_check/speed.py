@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import kernels as benchmark
 from benchmarks.handover import llama_block
-from shardsync._core.policy import select_kernels
+from shardsync._plan.policy import select_kernels
 
 from .results import MISSED, PASSED, SKIPPED, record, seconds_left
 

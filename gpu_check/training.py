@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import harness, training
 from shardsync import ReducePolicy
-from shardsync._core import topology
-from shardsync._core.axis import Axis
+from shardsync._comm.transport import BufferPool, GroupTransport
 from shardsync._demo import meters, ranks
 from shardsync._demo.model import Config
+from shardsync._plan import topology
+from shardsync._plan.axis import Axis
 
 from .results import checking
 
@@ -27,7 +28,8 @@ def communicator_bytes(device: str) -> int:
         return torch.cuda.mem_get_info()[0] if device == "cuda" else 0
 
     before = free()
-    Axis("dp", dist.group.WORLD, torch.device(device)).for_exchange().connect()
+    axis = Axis("dp", dist.group.WORLD, torch.device(device)).for_exchange()
+    GroupTransport(axis, BufferPool(axis.device)).connect()
     return before - free()
 
 

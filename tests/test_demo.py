@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from shardsync._core.bucket import Bucket
-from shardsync._core.collectives import exchange, native
 from shardsync._demo import cli, job, ranks, text
+from shardsync._plan import bucket, collective
+from shardsync._torch import c10d
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ def test_the_demo_trains_on_a_file_under_torchrun(tmp_path):
 def test_the_demos_check_fails_if_the_tp_sum_is_dropped():
     demo = job.Demo(text.load(), "cpu")
     assert demo.check_kernels(triton=False)
-    with mock.patch.object(Bucket, "later", []):
+    with mock.patch.object(bucket, "model_axes_of", lambda specs: []):
         assert not demo.check_kernels(triton=False)
 
 
@@ -49,8 +49,10 @@ def test_the_demo_checks_each_algorithm(broken):
     demo = job.Demo(text.load(), "cpu")
     faults = {
         None: contextlib.nullcontext(),
-        "native": mock.patch.object(native, "reduce_scatter", lambda out, *_, **__: out.zero_()),
-        "two_level": mock.patch.object(exchange, "headroom", lambda *_: torch.inf),
+        "native": mock.patch.object(c10d, "reduce_scatter", lambda out, *_, **__: out.zero_()),
+        "two_level": mock.patch.object(
+            collective, "itertools", mock.Mock(chain=lambda *_: range(4))
+        ),
     }
     with faults[broken]:
         assert demo.check_algorithms() == (broken is None)
@@ -61,7 +63,7 @@ def test_the_demo_checks_each_algorithm(broken):
 def test_constant_text_passes_unless_something_is_wrong():
     demo = job.Demo(b"a" * 99, "cpu")
     assert demo.check_kernels(triton=False) and demo.compare()
-    with mock.patch.object(Bucket, "later", []):
+    with mock.patch.object(bucket, "model_axes_of", lambda specs: []):
         assert not demo.check_kernels(triton=False)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from gpu_check import __main__ as runner
 from gpu_check import kernels
-from shardsync_kernels import twin
+from shardsync_kernels.torch_ops import TorchKernels
 from tests.support.tensors import Guarded
 
 HEADER = "import subprocess, sys, time; from gpu_check.results import *\n"
@@ -64,8 +64,9 @@ def test_one_gpu_takes_under_eight_minutes():
 
 @pytest.mark.parametrize("wire", kernels.WIRES[:3], ids=str)
 def test_the_kernel_check_notices_a_wrong_result(wire):
-    kernels.run_all(twin, Guarded("cpu"), kernels.ODD, wire, 0)
-    wrong = mock.Mock(wraps=twin)
-    wrong.reduce = lambda *args, **kwargs: twin.reduce(*args, **{**kwargs, "divisor": 3.1})
+    right = TorchKernels()
+    kernels.run_all(right, Guarded("cpu"), kernels.ODD, wire, 0)
+    wrong = mock.Mock(wraps=right)
+    wrong.reduce = lambda *args, **kwargs: right.reduce(*args, **{**kwargs, "divisor": 3.1})
     with pytest.raises(AssertionError):
         kernels.run_all(wrong, Guarded("cpu"), kernels.ODD, wire, 0)

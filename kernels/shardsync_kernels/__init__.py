@@ -1,11 +1,11 @@
 """shardsync's kernels: pack, reduce, relay and unpack. Internal; not a public interface.
 
-`twin` has them as torch operations and `fused` as Triton kernels. The two take the same
-arguments and give the same bits. Nothing here knows about process groups, and only `fused`
-imports Triton.
+`Kernels` says what they do. `torch_ops` and `triton_ops` implement it, with the same bits. Nothing
+here knows about process groups, and only `triton_ops` imports Triton.
 """
 
 from .layout import Layout, Slot, plan
+from .protocol import Kernels
 from .wire import Wire
 
-__all__ = ["Layout", "Slot", "Wire", "plan"]
+__all__ = ["Kernels", "Layout", "Slot", "Wire", "plan"]

@@ -5,14 +5,19 @@ a slot that is padded with zeros. Slots start aligned, so one odd-sized tensor d
 others off the 128-bit path.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
 from .wire import Wire
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Slot(NamedTuple):
@@ -69,29 +74,21 @@ class Layout:
         self.size = _round_up(max(sum(self.spans), 1), granule)
         self.spans[-1] += self.size - sum(self.spans)
         self.offsets = [0, *itertools.accumulate(self.spans[:-1])]
-        self.cache: dict[Any, Any] = {}  # what the kernels derive from a layout, device tables too
         self._shard_shapes: dict[int, list[torch.Size]] = {}
+        self._shard_sizes: dict[int, list[int]] = {}
 
     def shard_shapes(self, rank: int) -> list[torch.Size]:
         if rank not in self._shard_shapes:
             shapes = [torch.Size(slot.shard_shape(self.world, rank)) for slot in self.slots]
             self._shard_shapes[rank] = shapes
+            self._shard_sizes[rank] = [shape.numel() for shape in shapes]
         return self._shard_shapes[rank]
-
-    def index_table(self, values: tuple[int, ...], device: torch.device) -> torch.Tensor:
-        """`values` on `device`, uploaded once and kept as long as this layout."""
-        if (values, device) not in self.cache:
-            self.cache[values, device] = torch.tensor(values, dtype=torch.int64, device=device)
-        return self.cache[values, device]
 
     def check(self, tensors: Sequence[torch.Tensor | None], rank: int | None = None) -> None:
         """Refuse tensors that do not fit their slots: whole ones, or `rank`'s shards."""
         shapes = self.shapes if rank is None else self.shard_shapes(rank)
-        if rank is not None:  # targets are the caller's own, and only their sizes matter
-            key = ("sizes", rank)
-            sizes = self.cache.get(key) or self.cache.setdefault(key, [s.numel() for s in shapes])
-            if sizes == list(map(torch.Tensor.numel, tensors)):  # type: ignore[arg-type]
-                return
+        if rank is not None and self._shard_sizes[rank] == [*map(torch.Tensor.numel, tensors)]:  # type: ignore[arg-type]
+            return  # targets are the caller's own, and only their sizes matter
         if len(tensors) != len(shapes):
             raise ValueError(f"got {len(tensors)} tensors for a bucket of {len(shapes)} slots")
         for slot, shape, tensor in zip(self.slots, shapes, tensors):
@@ -107,3 +104,25 @@ def plan(slots: Sequence[Slot], world: int, *wires: Wire, parts: int = 1) -> Lay
     align = max(wire.align for wire in wires)
     granule = max(wire.granule for wire in wires) * parts
     return Layout(slots, world, align, granule)
+
+
+def per_layout(
+    derive: Callable[Concatenate[Layout, _P], _T],
+) -> Callable[Concatenate[Layout, _P], _T]:
+    """Cache what `derive` makes of a layout, device tables too, for as long as the layout lives."""
+    cache: weakref.WeakKeyDictionary[Layout, dict[Hashable, _T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(derive)
+    def cached(layout: Layout, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        known = cache.get(layout) or cache.setdefault(layout, {})
+        if args not in known:
+            known[args] = derive(layout, *args, **kwargs)
+        return known[args]
+
+    return cached
+
+
+@per_layout
+def index_table(layout: Layout, values: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """`values` on `device`, uploaded once."""
+    return torch.tensor(values, dtype=torch.int64, device=device)

@@ -35,10 +35,7 @@ def reduce(
 ) -> list[torch.Tensor]:
     """`rank`'s shards of the sum of `rows`, divided, and not yet rounded."""
     first, *others = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    return unpack(layout, sum(others, first) / divisor, rank)
-
-
-def unpack(layout: Layout, row: torch.Tensor, rank: int = 0) -> list[torch.Tensor]:
+    row = sum(others, first) / divisor
     return [
         row[offset : offset + shape.numel()].reshape(shape)
         for offset, shape in zip(layout.offsets, layout.shard_shapes(rank))

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._core import capture
+from shardsync._torch import capture
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import (
@@ -70,11 +70,14 @@ class Trace(TorchDispatchMode):
 
     @contextlib.contextmanager
     def launches(self):
-        launch = pytest.importorskip("shardsync_kernels.fused").launch
+        launch = pytest.importorskip("shardsync_kernels.triton_ops").launch
         start = launch.start
 
+        def is_table(argument):
+            return type(argument) is tuple and all(type(word) is int for word in argument)
+
         def noting(kernel, grid, arguments, *constants):
-            tags = [[w & 15 for w in a] if type(a) is tuple else a for a in arguments]
+            tags = [[w & 15 for w in a] if is_table(a) else a for a in arguments]
             self.note(kernel.fn.__name__, (grid, tags, constants))
             start(kernel, grid, arguments, *constants)
 
@@ -113,7 +116,7 @@ def local_gradients(model):
 )
 def test_a_steady_step_with_an_unused_parameter_and_clipping(how, policy):
     triton, narrow = "kernels" in policy, "wire" in policy
-    if triton and not pytest.importorskip("shardsync_kernels.fused").INTERPRETED:
+    if triton and not pytest.importorskip("shardsync_kernels.triton_ops").INTERPRETED:
         pytest.skip("needs Triton's interpreter")
     (model, single), x = twins(Experts()), data()
 
@@ -155,12 +158,41 @@ def test_a_steady_step_with_tensor_parallelism_and_accumulation(how):
         torch.testing.assert_close(parameter.grad.full_tensor(), want)
 
 
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_grad_that_a_graph_adds_to_stays_where_it_is(marked):
+    on = mesh(dp=2, tp=2)
+    model = Handover(placed(torch.zeros(4, 6), on["tp"], Replicate()), torch.zeros(4, 6))
+    if marked:
+        shardsync.mark_partial(model.p1, on["tp"])
+    shardsync.replicate(model, mesh=on["dp"])
+    gradients = from_local(data(), on["tp"], Partial()), data()
+
+    def step():
+        model(*gradients).backward()
+        return [model.p0.grad.to_local().data_ptr(), model.p1.grad.data_ptr()]
+
+    step()
+    with capturing():
+        assert step() == step()
+    torch.testing.assert_close(model.p0.grad.to_local(), 1.5 * sum(map(data, range(4))))
+
+
+def test_a_graph_does_not_add_to_a_grad_that_was_scattered():
+    on = mesh(dp=2, tp=2)
+    model = Handover(placed(torch.zeros(4, 6), on["tp"], Shard(0)))
+    gradient = from_local(data(), on["tp"], Partial())
+    shardsync.replicate(model, mesh=on["dp"])(gradient).backward()
+    with capturing(), pytest.raises(RuntimeError, match="set_to_none=True"):
+        model(gradient).backward()
+
+
 def test_an_unused_parameter_under_a_communication_hook():
     model, single = twins(Experts())
     shardsync.register_comm_hook(shardsync.replicate(model), None, allreduce_hook)
     x = data()
-    model(x, 0).backward()
-    model.zero_grad()
+    for _ in range(2):  # the first fixes the buckets' order
+        model(x, 0).backward()
+        model.zero_grad()
     with capturing(), no_host_synchronisation():
         model(x, 0).backward()
     sum(single(data(rank).double(), 0) / 4 for rank in range(4)).backward()

@@ -1,4 +1,4 @@
-"""Every algorithm on four ranks, below the front ends."""
+"""Every algorithm on two to four ranks, below the front ends."""
 
 import contextlib
 from unittest import mock
@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 from shardsync import ReducePolicy
-from shardsync._core import topology
-from shardsync._core.agreement import agree
-from shardsync._core.axis import Axis
-from shardsync._core.collectives import Request, direct, plan_collective
-from shardsync._core.context import Context, Scratch
+from shardsync._comm.algorithms import Collective, Resources
+from shardsync._comm.transport import BufferPool, GroupTransport
 from shardsync._demo.meters import Collectives, bytes_written
+from shardsync._plan import topology
+from shardsync._plan.agreement import agree
+from shardsync._plan.axis import Axis
+from shardsync._plan.collective import Request, plan_collective
 from shardsync_kernels import Slot
 from tests.support.oracle import assert_near, data, everyones, hosts
 
@@ -30,26 +31,29 @@ class Case:
         self.dtype, self.axis = dtype, Axis("dp", dist.group.WORLD, CPU)
         with hosts(*on):
             agree([self.axis], [])
-        context = Context(ReducePolicy(**policy), Scratch(CPU), "test")
-        request = Request(self.axis, self.slots, gathers, dtype, summed or dtype)
-        self.collective = plan_collective(context, request)
+        op, self.world = "all-reduce" if gathers else "reduce-scatter", self.axis.size
+        request = Request(self.axis, self.slots, op, dtype, summed or dtype, self.world)
+        self.plan, self.pool = plan_collective(ReducePolicy(**policy), request), BufferPool(CPU)
+        self.collective = Collective(
+            self.plan, Resources(ReducePolicy(**policy), self.pool, "test")
+        )
 
     def inputs(self, rank):
         return [data(rank, i, self.dtype, slot.shape) for i, slot in enumerate(self.slots)]
 
     def run(self, inputs=None, start=None, dtype=torch.float32):
-        shapes = [slot.shard_shape(4, self.axis.rank) for slot in self.slots]
+        shapes = [slot.shard_shape(self.world, self.axis.rank) for slot in self.slots]
         targets = [torch.full(shape, start or torch.nan, dtype=dtype) for shape in shapes]
         packed = self.collective.pack(inputs or self.inputs(self.axis.rank))
-        self.collective.finish(packed, targets, [start is not None] * len(targets), 4)
+        self.collective.finish(packed, targets, [start is not None] * len(targets))
         return torch.cat([target.flatten() for target in targets])
 
     def expected(self):
         """The sum in rank order, in fp32."""
         shards = []
-        for slot, (a, b, c, d) in zip(self.slots, zip(*map(self.inputs, range(4)))):
-            mean = (a.float() + b + c + d) / 4
-            chunks = [mean] * 4 if slot.dim is None else mean.chunk(4, slot.dim)
+        for slot, terms in zip(self.slots, zip(*map(self.inputs, range(self.world)))):
+            mean = sum(terms[1:], terms[0].float()) / self.world
+            chunks = [mean] * self.world if slot.dim is None else mean.chunk(self.world, slot.dim)
             shards += chunks[self.axis.rank : self.axis.rank + 1]
         return torch.cat([shard.flatten() for shard in shards])
 
@@ -65,52 +69,66 @@ class Case:
 @contextlib.contextmanager
 def bytes_leaving(on):
     """Counts what this rank's exchanges address to ranks on other hosts."""
-    total, exchange = [0], Axis.exchange
+    total, exchange = [0], GroupTransport.exchange
 
-    def counting(axis, send, receive):
-        away = [rank for rank in axis.ranks if on[rank] != on[dist.get_rank()]]
-        total[0] += len(away) * send[0].nbytes
-        exchange(axis, send, receive)
+    def counting(transport, rows):
+        ranks = transport._axis.ranks
+        away = [rank for rank in ranks if on[rank] != on[dist.get_rank()]]
+        total[0] += len(away) * rows.nbytes // len(ranks)
+        return exchange(transport, rows)
 
-    with mock.patch.object(Axis, "exchange", counting):
+    with mock.patch.object(GroupTransport, "exchange", counting):
         yield total
+
+
+WORLDS = pytest.mark.parametrize(
+    "world", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3, 4)]
+)
 
 
 @KINDS
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("route", ["small", "large", "direct", "in rounds"])
-def test_exchange_gives_the_bits_of_a_sum_in_rank_order(gathers, dtype, route):
-    threshold = direct.MIN_BUCKET_BYTES if route == "direct" else float("inf")
-    with (
-        mock.patch.object(direct, "MIN_BUCKET_BYTES", threshold),
-        mock.patch.object(topology, "MAX_PEERS", 2 if route == "in rounds" else 64),
-    ):
+@pytest.mark.parametrize("route", ["small", "large", "in batches"])
+@WORLDS
+def test_exchange_gives_the_bits_of_a_sum_in_rank_order(gathers, dtype, route, world):
+    assert dist.get_world_size() == world
+    with mock.patch.object(topology, "MAX_PEERS", world // 2 if route == "in batches" else 64):
         case = Case(SMALL if route == "small" else LARGE, gathers, dtype, torch.float32)
-        assert type(case.collective).__name__.startswith("Direct") == (route == "direct")
         assert torch.equal(case.run(), case.expected())
         assert torch.equal(case.run(start=3), case.expected() + 3)
         assert torch.equal(case.run(dtype=torch.bfloat16), case.expected().bfloat16())
 
 
 @KINDS
-def test_a_bucket_of_mostly_small_tensors_is_packed_whole(gathers):
-    case = Case([Slot((512, 512), 0), *[Slot((64, 64), 0)] * 70], gathers)
-    assert not type(case.collective).__name__.startswith("Direct")
-    assert torch.equal(case.run(), case.expected())
+@pytest.mark.parametrize("on", ["aa", "ab"])
+@pytest.mark.parametrize(
+    ("policy", "tolerance"),
+    [({"algorithm": "native"}, 1e-7), ({"algorithm": "two_level"}, 0), ({"wire": "int8"}, 2e-2)],
+    ids=str,
+)
+@pytest.mark.ranks(2)
+def test_the_other_algorithms_on_two_ranks(gathers, on, policy, tolerance):
+    case = Case(LARGE, gathers, on=on, **policy)
+    assert_near(case.run(start=1), case.expected() + 1, tolerance)
 
 
-def test_a_target_that_is_overwritten_receives_one_peers_part_itself():
-    case = Case([Slot((1024, 512), 0)], gathers=False)
-    assert torch.equal(case.run(), case.expected())
-    assert len(case.collective.context.scratch._buffers["receive"]) // (256 * 512 * 4) == 2
+@KINDS
+@pytest.mark.parametrize("algorithm", ["exchange", "native", "two_level"])
+def test_two_buffers_serve_every_call(gathers, algorithm):
+    case = Case(LARGE, gathers, algorithm=algorithm)
+    case.run()
+    kept = [storage.data_ptr() for storage in case.pool.free]
+    case.run()
+    assert 0 < len(kept) <= 2 and sorted(kept) == sorted(s.data_ptr() for s in case.pool.free)
 
 
 def test_the_all_gather_that_nccl_would_use():
-    with mock.patch.object(direct, "MIN_BUCKET_BYTES", float("inf")):
-        for slots in (SMALL, LARGE):
-            case = Case(slots, gathers=True)
-            case.axis.backend = "nccl"
+    for slots in (SMALL, LARGE):
+        case = Case(slots, gathers=True)
+        case.axis.backend = "nccl"
+        with Collectives() as seen:
             assert torch.equal(case.run(), case.expected())
+        assert "gather" in seen.calls[-1]
 
 
 @KINDS
@@ -127,14 +145,14 @@ def test_other_algorithms(gathers, algorithm, on):
 @pytest.mark.parametrize("algorithm", ["exchange", "native", "two_level"])
 def test_fp16_sums_do_not_overflow(gathers, algorithm):
     case = Case([Slot((64,), 0)], gathers, torch.float16, algorithm=algorithm)
-    value = 30_000 if algorithm == "native" else 60_000
+    value = 30_000 if algorithm == "native" and not gathers else 60_000
     assert (case.run([torch.full((64,), value, dtype=torch.float16)]) == value).all()
 
 
 @KINDS
 def test_two_level_makes_an_all_to_all_on_a_group_for_each_hop(gathers):
     case = Case(LARGE, gathers, on="abba", algorithm="two_level")
-    near, far = (dist.get_process_group_ranks(hop.axis.group) for hop in case.collective.hops)
+    near, far = (dist.get_process_group_ranks(hop.axis.group) for hop in case.plan.hops)
     assert near in ([0, 3], [1, 2]) and far in ([0, 1], [2, 3])
     with Collectives() as seen:
         case.run()
@@ -161,7 +179,7 @@ def test_two_level_halves_the_bytes_between_hosts_of_two_ranks():
 )
 def test_planned_bytes_are_the_bytes_sent(gathers, policy):
     case = Case(LARGE, gathers, **policy)
-    assert case.sent() == pytest.approx(case.collective.bytes_sent(), rel=0.01)
+    assert case.sent() == pytest.approx(case.plan.bytes_sent, rel=0.01)
 
 
 NARROW = pytest.mark.parametrize(
@@ -203,7 +221,7 @@ def test_two_level_narrows_only_the_hop_between_hosts(gathers):
     one_host = Case(slots, gathers, on="aaaa", algorithm="two_level", wire="int8")
     assert torch.equal(one_host.run(), one_host.expected())
     case = Case(slots, gathers, algorithm="two_level", wire="int8")
-    assert list(map(str, case.collective.wires())) == ["float32", "int8"]
+    assert list(map(str, case.plan.wires)) == ["float32", "int8"]
     with bytes_leaving("aabb") as total:
         got = case.run()
     assert total[0] == (2 if gathers else 1) * 512 * 256 // 4 * 132 // 128

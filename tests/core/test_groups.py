@@ -10,13 +10,27 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._core import axis, groups, topology
+from shardsync._comm import transport
 from shardsync._demo.meters import Collectives
-from tests.support.oracle import BF16, Net, assert_grads, backward, data, dp_ranks, shard, twins
+from shardsync._plan import topology
+from shardsync._torch import c10d as groups
+from tests.support.handover import placed
+from tests.support.oracle import (
+    BF16,
+    Net,
+    assert_grads,
+    assert_near,
+    backward,
+    data,
+    dp_ranks,
+    shard,
+    twins,
+)
 from tests.support.pool import mesh
 
 pytestmark = pytest.mark.ranks
@@ -48,7 +62,14 @@ def test_under_torchs_debug_wrapper():
             wrapped = getattr(shardsync, how)(model, mesh=on["data"])
         for step in range(2):
             backward(wrapped, single, step, ranks=dp_ranks(on["data"]))
-        assert_grads(model, single)
+        for got, want in zip(model.parameters(), single.parameters()):
+            got, want = got.grad, want.grad
+            if isinstance(got, DTensor):  # up to 2.13, `full_tensor` fails on a wrapped group
+                got, want = (
+                    got.to_local(),
+                    placed(want, got.device_mesh, *got.placements).to_local(),
+                )
+            assert_near(got, want)
     ours = [group for group, name in c10d._world.pg_names.items() if name in own_names()]
     assert ours and all(hasattr(group._get_backend(CPU), "wrapped_pg") for group in ours)
 
@@ -124,14 +145,15 @@ def test_an_nccl_group_follows_its_parent_and_splits_nothing(backend):
 @contextlib.contextmanager
 def as_nccl():
     """Plan as on NCCL, and send on gloo. Gives the cap of each group that is asked for."""
-    caps = {}
+    caps, make = {}, groups.own_group
 
     def own_group(ranks, purpose, like, device, max_channels):
         caps[purpose] = max_channels
-        return groups.own_group(ranks, f"{purpose} as nccl", like, device)
+        with mock.patch.object(groups, "backend_name", lambda *_: "gloo"):
+            return make(ranks, f"{purpose} as nccl", like, device)
 
-    axis._connected.clear()
-    with mock.patch.multiple(axis, backend_name=lambda *_: "nccl2", own_group=own_group):
+    transport._connected.clear()
+    with mock.patch.multiple(groups, backend_name=lambda *_: "nccl2", own_group=own_group):
         yield caps
 
 

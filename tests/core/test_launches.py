@@ -7,8 +7,10 @@ import torch
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._core.collectives import exchange
 from shardsync._demo.ranks import best_device
+from shardsync._plan import collective
+from shardsync._reduce import flags
+from shardsync._torch import c10d
 from tests.support.handover import Handover
 from tests.support.oracle import data
 from tests.support.pool import mesh
@@ -23,7 +25,11 @@ from tests.support.streams import no_host_synchronisation
     [("fully_shard", ["pack", "reduce"], 1), ("replicate", ["pack", "relay", "reduce"], 2)],
 )
 def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, messages, tensors, wire):
-    fused, device, made = pytest.importorskip("shardsync_kernels.fused"), best_device(), []
+    triton_ops, device, made = (
+        pytest.importorskip("shardsync_kernels.triton_ops"),
+        best_device(),
+        [],
+    )
 
     class Recorder:
         def __init__(self, name):
@@ -35,19 +41,19 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
     model = Handover(*(torch.zeros(3 + index % 5) for index in range(tensors))).to(device)
     gradients = [data(shape=p.shape).to(device) for p in model.parameters()]
     policy = ReducePolicy("exchange", kernels="triton", wire=wire)
-    axis = shardsync._core.axis.Axis
     with (
-        mock.patch.object(fused.packing, "pack_kernel", Recorder("pack")),
-        mock.patch.object(fused.reducing, "reduce_kernel", Recorder("reduce")),
-        mock.patch.object(fused.reducing, "relay_kernel", Recorder("relay")),
-        mock.patch.object(exchange, "ONE_SHOT_BYTES", 0),
-        mock.patch.object(axis, "exchange", lambda *args: made.append("message")),
-        mock.patch.object(axis, "gather", lambda *args: made.append("message")),
+        mock.patch.object(triton_ops.packing, "pack_kernel", Recorder("pack")),
+        mock.patch.object(triton_ops.reducing, "reduce_kernel", Recorder("reduce")),
+        mock.patch.object(triton_ops.reducing, "relay_kernel", Recorder("relay")),
+        mock.patch.object(collective, "ONE_SHOT_BYTES", 0),
+        mock.patch.object(c10d, "all_to_all", lambda *args: made.append("message")),
+        mock.patch.object(c10d, "all_gather", lambda *args, **kwargs: made.append("message")),
+        mock.patch.object(flags, "decode", lambda summed: [False] * len(summed.tolist())),
     ):
         getattr(shardsync, how)(model, mesh=mesh(device, dp=4), reduce=policy)
         model(*gradients).backward()
         made.clear()
-        with no_host_synchronisation():
+        with no_host_synchronisation(but_for_header=how == "replicate"):
             model(*gradients).backward()
     assert [name for name in made if name != "message"] == launches
     assert made.count("message") == messages

@@ -2,7 +2,7 @@ import pytest
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardsync._core.placement import Route, Step, resolve
+from shardsync._plan.placement import Route, Step, resolve
 
 R, S0, S1, SUM, AVG = Replicate(), Shard(0), Shard(1), Partial(), Partial("avg")
 SLOW = Route(redistribute=True)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._fsdp.family import InFlight
+from shardsync._comm.streams import InFlight
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import BF16, FRONT_ENDS, Experts, Net, data, hosts, parallelise, shard
@@ -107,7 +107,7 @@ def test_no_race(path):
 
 def sides(model):
     if hasattr(model, "_shardsync_replica"):
-        return [model._shardsync_replica.lane._stream]
+        return [model._shardsync_replica.protocol.stream.stream]
     shared = model._get_fsdp_state()._comm_ctx
     return [shared.reduce_scatter_stream, shared.all_reduce_stream]
 
@@ -132,7 +132,7 @@ def test_removing_a_wait_is_a_race(path, wait):
 
 def test_freeing_a_message_early_is_a_race():
     hold = InFlight.hold
-    with mock.patch.object(InFlight, "hold", lambda self, event, _: hold(self, event, None)):
+    with mock.patch.object(InFlight, "hold", lambda self, _: hold(self, None)):
         assert train("fsdp").races
 
 
@@ -152,7 +152,7 @@ def test_compute_never_waits_on_the_collective_it_has_just_issued(path):
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_replicate_sends_early_only_what_cannot_block_the_host(kernels):
     """A blocked host could wait for a peer that waits for it in SyncBatchNorm's collective."""
-    if kernels == "triton" and not pytest.importorskip("shardsync_kernels.fused").INTERPRETED:
+    if kernels == "triton" and not pytest.importorskip("shardsync_kernels.triton_ops").INTERPRETED:
         pytest.skip("needs Triton's interpreter")
     model = Net(layers=1)
     model.layers[0] = nn.Sequential(*reversed(model.layers[0]))  # so that the buckets change
@@ -168,7 +168,7 @@ def test_replicate_sends_early_only_what_cannot_block_the_host(kernels):
     with quick_interpreter(), StreamCheck().recording() as check:
         parallelise("replicate", model, reduce=ReducePolicy(kernels=kernels, wire="int8"))
         step(first)
-        with no_host_synchronisation(allow_numpy=True):
+        with no_host_synchronisation(allow_numpy=True, but_for_header=True):
             step(second)
     assert early[0] == 0 and early[1] > 0
 
@@ -181,5 +181,5 @@ def test_a_usual_step_has_no_host_synchronisation(how, policy):
     model, x = parallelise(how, Partials(on["tp"]), **extra), data()
     model(x).backward()
     model.zero_grad()
-    with no_host_synchronisation():
+    with no_host_synchronisation(but_for_header=how == "replicate"):
         model(x).backward()

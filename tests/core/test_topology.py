@@ -1,6 +1,6 @@
 import pytest
 
-from shardsync._core.topology import Hosts, Load, choose, link_bytes
+from shardsync._plan.topology import Hosts, Load, choose, link_bytes
 
 BLOCK = 200_000_000
 MIXED, FP32 = Load(BLOCK, 2, 4), Load(BLOCK, 4, 4)
@@ -24,7 +24,7 @@ def cluster(hosts, each):
         (cluster(2, 2), MIXED, "native"),
         (cluster(2, 8), FP32, "native"),
         (cluster(128, 8), MIXED, "native"),
-        (cluster(8, 8), FP32._replace(gathers=True), "native"),
+        (cluster(8, 8), FP32._replace(op="all-reduce"), "native"),
         (cluster(128, 8), MIXED._replace(narrow=1.03), "two_level"),
         (cluster(1, 8), Load(10, 4, 4, narrow=1.03), "exchange"),
         (Hosts("aaaaaaaabbbb"), MIXED, "native"),

@@ -77,5 +77,8 @@ def test_a_hook_leaves_none_where_no_peer_has_a_gradient():
     shardsync.register_comm_hook(whole, on.get_group("dp"), allreduce_hook)
     for names in ("abc" if on["tp"].get_local_rank() else "cba", "a"):
         whole.zero_grad()
-        (slopes(model, names) + table(torch.tensor([1])).sum()).backward()
+        rows = table(torch.tensor([1])).sum() * WEIGHTS[dist.get_rank()]
+        (slopes(model, names) + rows).backward()
+        assert table.weight.grad.is_sparse
+        assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 2, 0, 0, 0]
     assert [name for name in SLOPES if model[name].grad is not None] == ["a"]

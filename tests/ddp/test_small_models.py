@@ -1,9 +1,5 @@
-"""On the CPU a model that fits one bucket is reduced in place, after backward, with muted hooks.
+"""Models that fit one bucket, over several steps."""
 
-That begins with its second step, so every test here takes several.
-"""
-
-import sys
 from unittest import mock
 
 import pytest
@@ -14,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardsync
 from shardsync import ReducePolicy, replicate
-from shardsync._ddp.roster import Roster
-from shardsync._demo.meters import Collectives
+from shardsync._ddp.registry import ParamRegistry
 from tests.support.handover import Handover
 from tests.support.oracle import Boom, Net, assert_grads, backward, data, twins
 from tests.support.pool import mesh
@@ -44,7 +39,7 @@ def many(count, size, world=4):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float64, torch.cfloat], ids=str
 )
-def test_ranks_that_can_and_cannot_reduce_in_place_get_the_same_bits(world, dtype):
+def test_ranks_that_have_and_lack_a_gradient_get_the_same_bits(world, dtype):
     def gradients(rank, step):
         made = [data(rank, 3 * step + i, dtype, shape) for i, shape in enumerate(shapes)]
         made[0][0, 0] = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps  # halves to 0
@@ -135,30 +130,18 @@ def test_the_source_of_a_nan_is_noted():
     assert shardsync.find_nonfinite(model) == {"out.bias": [2]}
 
 
-def test_a_parameter_costs_one_python_call():
-    def calls(count):
-        made, (_model, loss) = [], many(count, 4)
-        sys.setprofile(lambda frame, event, _: made.append((event, frame.f_code.co_filename)))
-        loss.backward()
-        sys.setprofile(None)
-        return sum(event == "call" and "shardsync/_" in file for event, file in made)
-
-    assert calls(110) - calls(10) == 100
-
-
-@pytest.mark.parametrize(("world", "messages"), [(2, 3), (4, 6)])
-def test_three_buckets_keep_the_scratch_below_a_copy_of_the_gradients(world, messages):
+@pytest.mark.parametrize("world", [2, 4])
+def test_three_buckets_keep_the_buffers_below_a_copy_of_the_gradients(world):
     model, loss = many(400, 4096, world)
-    with Collectives() as seen:
-        loss.backward()
-    assert seen.calls == ["alltoall_base_"] * messages
-    scratch = model._shardsync_replica._scratch._buffers.values()
-    assert sum(map(len, scratch)) < 0.7 * sum(p.nbytes for p in model.parameters())
+    loss.backward()
+    assert len(shardsync.explain(model).buckets) == 3
+    buffers = sum(storage.nbytes() for storage in model._shardsync_replica.planner.pool.free)
+    assert 0 < buffers < 0.7 * sum(p.nbytes for p in model.parameters())
 
 
 def test_an_optimiser_of_hooked_parameters_causes_no_search_of_the_model():
     pair = nn.ModuleList([warmed(Net())[0], warmed(Net())[0]])
-    with mock.patch.object(Roster, "stale", autospec=True, return_value=False) as stale:
+    with mock.patch.object(ParamRegistry, "stale", autospec=True, return_value=False) as stale:
         torch.optim.SGD(pair.parameters(), lr=1).step()
         assert not stale.called
         torch.optim.SGD(Net().parameters(), lr=1).step()

@@ -28,13 +28,13 @@ import shardsync
 assert before == (vars(module), dict(vars(module.FSDPParamGroup)))
 assert not torch.cuda.is_initialized() and not optimizer._global_optimizer_pre_hooks
 assert "kernels" not in sys.modules
-from shardsync._core.policy import select_kernels
+from shardsync._plan.policy import select_kernels
 for _ in range(2):
-    print(select_kernels("auto", "cuda").__name__)
+    print(select_kernels("auto", "cuda").name)
 select_kernels("triton", "cuda")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout.split() == ["shardsync_kernels.twin"] * 2, done.stderr
+    assert done.stdout.split() == ["torch"] * 2, done.stderr
     assert done.stderr.count("Triton is missing") == 1
     assert "Install triton, or use kernels='torch'" in done.stderr
 
@@ -109,11 +109,11 @@ def test_a_private_name_that_has_moved_is_refused():
 
 @pytest.mark.ranks
 def test_triton_on_the_cpu_asks_for_the_interpreter():
-    fused = pytest.importorskip("shardsync_kernels.fused")
+    triton_ops = pytest.importorskip("shardsync_kernels.triton_ops")
     model = Net()
-    shardsync._core.policy.select_kernels.cache_clear()
+    shardsync._plan.policy.select_kernels.cache_clear()
     with (
-        mock.patch.object(fused, "INTERPRETED", False),
+        mock.patch.object(triton_ops, "INTERPRETED", False),
         pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"),
     ):
         shard(model, reduce=ReducePolicy(kernels="triton"))
@@ -157,7 +157,7 @@ def test_attach_and_detach_keep_accumulated_gradients(change):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("hidden", [2**14, 2**17], ids=["packed", "direct"])
+@pytest.mark.parametrize("hidden", [2**14, 2**17])
 def test_bf16_gradients_take_a_quarter_of_stocks_bytes(hidden):
     if bytes_written() is None:
         pytest.skip("needs Linux's I/O counters")

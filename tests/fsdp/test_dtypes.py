@@ -1,5 +1,7 @@
 """Which dtype a gradient travels in, is summed in and is stored in, on each release of torch."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -103,7 +105,12 @@ def test_partial_gradients_in_fp32_are_not_rounded():
 
 
 @new_torch
-def test_a_gradient_that_turns_wider_later_is_warned_of():
+def test_a_gradient_that_turns_wider_later_is_warned_of_unless_native_sends_it_whole():
+    native = shard(Handover(torch.zeros(9, 5)), mp_policy=BF16, reduce=ReducePolicy("native"))
+    with warnings.catch_warnings(action="error"):
+        for dtype in (B16, F32):
+            native(data(dtype=dtype, shape=(9, 5))).backward()
+    assert_near(native.p0.grad, mean(B16) + mean(F32), 1e-6)
     model = shard(Handover(torch.zeros(9, 5)), mp_policy=BF16)
     model(data(dtype=B16, shape=(9, 5))).backward()
     with pytest.warns(UserWarning, match=r"p0 is torch.float32.*algorithm='native'"):

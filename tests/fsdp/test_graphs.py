@@ -14,6 +14,7 @@ import shardsync
 from tests.support.handover import Handover
 from tests.support.oracle import (
     BF16,
+    TORCH,
     WIDTH,
     Boom,
     Experts,
@@ -285,4 +286,41 @@ def test_an_exception_in_backward(recover, sync):
         optimizer.zero_grad()
     model.set_requires_gradient_sync(True)
     backward(model, single)
+    assert_grads(model, single)
+
+
+def test_a_first_forward_inside_jvp():
+    def loss(model, x, rank):
+        value, tangent = torch.func.jvp(model, (x,), (x.cos(),))
+        return value + tangent
+
+    if TORCH < (2, 13):
+        pytest.skip("this torch's FSDP2 does not run under torch.func")
+    model, single = twins(Net())
+    backward(shard(model), single, loss=loss)
+    assert_grads(model, single)
+
+
+def test_a_gradient_that_is_a_wrapper_subclass():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model, single = twins(Net().out)
+    shard(model)(TwoTensor(data(), data())).square().sum().backward()
+    sum(single(data(rank).double()).square().sum() / 4 for rank in range(4)).backward()
+    assert_grads(model, single)
+
+
+class Towers(Net):
+    def forward(self, x, both):
+        first, second = (layer(x) for layer in self.layers)
+        return self.out(first + second if both else first).square().mean()
+
+
+def test_one_ranks_loss_ignores_a_modules_output():
+    model, single = twins(Towers())
+    if not hasattr(shard(model, reshard_after_forward=False), "set_reduce_scatter_unused_params"):
+        pytest.skip("this torch has no set_reduce_scatter_unused_params")
+    model.set_reduce_scatter_unused_params(True)
+    for step in range(2):
+        backward(model, single, step, lambda model, x, rank: model(x, rank != 1))
     assert_grads(model, single)

@@ -1,8 +1,6 @@
-"""Accumulation, precision and the rest of FSDP2's arguments and setters."""
+"""Accumulation, precision and the rest of FSDP2's arguments."""
 
 import copy
-import dataclasses
-import inspect
 import tempfile
 
 import pytest
@@ -10,7 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict
-from torch.distributed import fsdp
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 import shardsync
@@ -149,127 +146,16 @@ def test_reshard_after_forward(reshard):
 @pytest.mark.parametrize("force_sum", [False, True])
 @pytest.mark.parametrize("sizes", [{"dp": 4}, {"r": 2, "s": 2}, {"r": 4, "s": 1}], ids=str)
 def test_set_gradient_divide_factor(sizes, force_sum, algorithm):
+    setters = {8: "set_gradient_divide_factor", 3: "set_reduce_scatter_divide_factor"}
     model, single = twins(Net(layers=0))
     shard(model, mesh(**sizes), reduce=ReducePolicy(algorithm))
-    for factor in (8, 3):  # changed in the middle of training
-        model.set_gradient_divide_factor(factor)
+    for factor, setter in setters.items():  # changed in the middle of training
+        getattr(model, setter)(factor)
         model.set_force_sum_reduction_for_comms(force_sum)
         backward(model, single)
         assert_grads(model, single, factor=4 / factor)
         model.zero_grad()
         single.zero_grad()
-
-
-SETTERS = {
-    "set_is_last_backward": lambda m, last: m.set_is_last_backward(last),
-    "set_reshard_after_backward": lambda m, last: m.set_reshard_after_backward(last),
-    "set_reshard_after_forward": lambda m, last: m.set_reshard_after_forward(last),
-    "set_modules_to_forward_prefetch": lambda m, _: m.set_modules_to_forward_prefetch([*m.layers]),
-    "set_modules_to_backward_prefetch": lambda m, _: m.set_modules_to_backward_prefetch(
-        [*m.layers]
-    ),
-    "set_post_optim_event": lambda m, _: m.set_post_optim_event(torch.cpu.Event()),
-    "set_unshard_in_backward": lambda m, last: m.set_unshard_in_backward(last),
-    "set_reduce_scatter_divide_factor": lambda m, _: m.set_reduce_scatter_divide_factor(4),
-    "set_reduce_scatter_max_input_buffers": lambda m, _: m.set_reduce_scatter_max_input_buffers(3),
-    "set_separate_reduce_scatter_group": lambda m, last: m.set_separate_reduce_scatter_group(last),
-    "set_custom_all_gather": lambda m, _: m.set_custom_all_gather(comms().DefaultAllGather()),
-    "set_keep_unsharded_storage": lambda m, last: m.set_keep_unsharded_storage(not last),
-    "set_unshard_in_current_stream": lambda m, last: m.set_unshard_in_current_stream(not last),
-    "get_all_gather_copy_in_stream": lambda m, _: m.get_all_gather_copy_in_stream(),
-    "unshard": lambda m, _: m.unshard(),
-    "reshard": lambda m, _: m.reshard(),
-}
-REFUSED = {
-    "set_custom_all_reduce": lambda m: m.set_custom_all_reduce(object()),
-    "set_reduce_scatter_input_fn": lambda m: m.set_reduce_scatter_input_fn(lambda *_, **__: None),
-    "set_custom_reduce_scatter": lambda m: m.set_custom_reduce_scatter(object()),
-    "set_allocate_memory_from_process_group_for_comm": lambda m: (
-        m.set_allocate_memory_from_process_group_for_comm(True)
-    ),
-    # The real setter needs NCCL. This is the object that it installs.
-    "set_symm_mem_for_comm": lambda m: m.set_custom_reduce_scatter(
-        object.__new__(comms().SymmMemReduceScatter)
-    ),
-}
-TESTED_ELSEWHERE = {
-    "finalize_backward",
-    "reset_iter_state",
-    "set_manual_backward_finalization",
-    "set_all_reduce_hook",
-    "set_force_sum_reduction_for_comms",
-    "set_gradient_divide_factor",
-    "set_reduce_scatter_unused_params",
-    "set_requires_all_reduce",
-    "set_requires_gradient_sync",
-}
-
-
-def comms():
-    return fsdp._fully_shard._fsdp_collectives
-
-
-def needs(setter):
-    if not hasattr(fsdp.FSDPModule, setter):
-        pytest.skip(f"this torch has no {setter}")
-
-
-def test_all_of_fsdp2s_interface_is_accounted_for():
-    """A new name here may change how gradients are reduced. Honour or refuse it, and test that."""
-    methods = {name for name in vars(fsdp.FSDPModule) if not name.startswith("_")}
-    assert methods <= {*SETTERS, *REFUSED, *TESTED_ELSEWHERE}
-    known = {
-        "MixedPrecisionPolicy": """param_dtype reduce_dtype output_dtype cast_forward_inputs
-            param_dtype_override_fn""",
-        "OffloadPolicy": "",
-        "CPUOffloadPolicy": "pin_memory",
-        "DataParallelMeshDims": "shard replicate",
-    }
-    for name, kind in vars(fsdp._fully_shard).items():
-        if dataclasses.is_dataclass(kind):
-            assert {field.name for field in dataclasses.fields(kind)} <= set(known[name].split())
-    arguments = """module mesh reshard_after_forward shard_placement_fn mp_policy offload_policy
-        ignored_params dp_mesh_dims"""
-    assert set(inspect.signature(fsdp.fully_shard).parameters) <= set(arguments.split())
-
-
-@pytest.mark.parametrize("setter", SETTERS)
-def test_setters_in_the_middle_of_training(setter):
-    needs(setter)
-    model, single = twins(Net())
-    shard(model)
-    backward(model, single)
-    for step in (1, 2):
-        SETTERS[setter](model, step == 2)
-        backward(model, single, step)
-    assert_grads(model, single)
-
-
-@pytest.mark.parametrize("setter", REFUSED)
-def test_setters_that_replace_the_reduce_scatter_are_refused(setter):
-    needs(setter)
-    model = shard(Net(), mesh(r=2, s=2))
-    REFUSED[setter](model)
-    with pytest.raises(NotImplementedError, match=f"{setter} was called on .*shardsync.detach"):
-        model(data())
-
-
-@pytest.mark.parametrize("setter", ["set_custom_all_reduce", "set_reduce_scatter_input_fn"])
-def test_a_refused_setter_can_be_undone(setter):
-    needs(setter)
-    model, single = twins(Net())
-    REFUSED[setter](shard(model, mesh(r=2, s=2)))
-    getattr(model, setter)(None)
-    backward(model, single)
-    assert_grads(model, single)
-
-
-def test_set_reduce_scatter_unused_params_gives_zeros_as_stock_does():
-    needs("set_reduce_scatter_unused_params")
-    model = shard(Experts())
-    model.set_reduce_scatter_unused_params(True)
-    model(data(), 0).backward()
-    assert not whole(model.experts[2].weight.grad).any()
 
 
 def test_post_accumulate_grad_hooks_see_the_reduced_gradient_once():

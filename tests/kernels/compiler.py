@@ -15,10 +15,14 @@ import triton
 from triton.compiler.compiler import LazyDict
 
 from benchmarks.driver import TARGETS, Driver
-from shardsync_kernels import Slot, Wire, fused, plan
-from shardsync_kernels.fused import launch
+from shardsync_kernels import Slot, Wire, plan, triton_ops
+from shardsync_kernels.triton_ops import launch
 
-KERNELS = (fused.packing.pack_kernel, fused.reducing.reduce_kernel, fused.reducing.relay_kernel)
+KERNELS = (
+    triton_ops.packing.pack_kernel,
+    triton_ops.reducing.reduce_kernel,
+    triton_ops.reducing.relay_kernel,
+)
 WIRES = {
     "fp32": Wire(torch.float32),
     "bf16": Wire(torch.bfloat16),
@@ -84,20 +88,30 @@ def calls(wire, tensors, world, step):
     add = [bool(step)] * tensors
     watch = torch.zeros(tensors, dtype=torch.uint8)
     key, factor = torch.tensor(16**step) if wire.narrow else None, 1.0 + step
+    kernels, order = triton_ops.TritonKernels(), (1, 0, *range(2, world))
+
+    def reduce(sources):
+        return lambda: kernels.reduce(
+            layout, sources, wire, targets, add, rank=step, divisor=factor
+        )
+
     return {
-        "pack": lambda: fused.pack(layout, grads, rows, wire, key=key, scale=factor),
-        "pack+watch": lambda: fused.pack(
-            layout, grads, rows, wire, key=key, watch=watch, order=(1, 0, *range(2, world))
+        "pack": lambda: kernels.pack(layout, grads, rows, wire, key=key, scale=factor),
+        "pack+watch": lambda: kernels.pack(
+            layout, grads, rows, wire, key=key, watch=watch, order=order
         ),
-        "reduce": lambda: fused.reduce(layout, rows, wire, targets, add, rank=step, divisor=factor),
-        "unpack": lambda: fused.unpack(layout, rows[0], wire, targets, add, rank=step),
-        "relay": lambda: fused.relay(rows, wire, rows[0], wire, key=key),
+        "reduce": reduce([rows]),
+        "scattered": reduce(rows.split(1)),
+        "unpack": reduce([rows[:1]]),
+        "relay": lambda: kernels.relay([rows], wire, rows[0], wire, key=key),
     }
 
 
 def comparable(argument):
     if isinstance(argument, torch.Tensor):
         return argument.data_ptr()
+    if type(argument) is tuple:
+        return [*map(comparable, argument)]
     return argument.get() if isinstance(argument, LazyDict) else argument
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "stochastic": 16, "int8": 8, "int4": 4}
-KERNELS = ["pack", "pack+watch", "reduce", "unpack", "relay"]
+KERNELS = ["pack", "pack+watch", "reduce", "scattered", "unpack", "relay"]
 SOURCES = 4
 TENSOR_BITS = 32 + 16 + 16  # every kernel has a branch for each of fp32, bf16 and fp16
 
@@ -48,7 +48,7 @@ def wide_accesses(kernel, wire):
         return 2 * tensor, row  # contiguous and strided shards
     if kernel == "relay":
         return SOURCES * row, row
-    return (SOURCES if kernel == "reduce" else 1) * row + tensor, tensor
+    return (1 if kernel == "unpack" else SOURCES) * row + tensor, tensor
 
 
 @pytest.mark.parametrize("target", TARGETS)

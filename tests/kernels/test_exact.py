@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpu_check.kernels import beyond_32_bits
-from shardsync_kernels import Slot, Wire, plan, reference, twin
+from shardsync_kernels import Slot, Wire, plan, reference
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .helpers import buckets, seeds
@@ -47,7 +47,7 @@ def test_pack(path, slots, world, dtype, scale, seed):
 @given(buckets, st.integers(1, 5), st.sampled_from(FLOATS), st.sampled_from([1, 3, 8]), seeds)
 @example(SEVERAL_TILES, 2, torch.bfloat16, 3, 1)
 @example([Slot((300, 701), 0)], 3, torch.bfloat16, 3, 4)
-@pytest.mark.parametrize("kernel", ["reduce", "unpack"])
+@pytest.mark.parametrize("kernel", ["reduce", "scattered", "unpack"])
 def test_reduce_and_unpack(path, kernel, slots, world, dtype, divisor, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     memory, wire, rank = Guarded(path.device), Wire(dtype), rng.randrange(world)
@@ -57,17 +57,13 @@ def test_reduce_and_unpack(path, kernel, slots, world, dtype, divisor, seed):
     targets = [memory.copy(old, rng.random() < 0.3) for old in before]
     add = [rng.random() < 0.5 for _ in slots]
 
-    if kernel == "reduce":
-        path.kernels.reduce(
-            layout, memory.copy(rows), wire, targets, add, rank=rank, divisor=divisor
-        )
-        shards = reference.reduce(layout, rows, rank, divisor)
-    else:
-        path.kernels.unpack(
-            layout, memory.copy(rows[0]), wire, targets, add, rank=rank, scale=1 / divisor
-        )
-        shards = reference.unpack(layout, rows[0].float() * (1 / divisor), rank)
+    if kernel == "unpack":
+        rows, divisor = rows[:1], 1
+    # The rows of one matrix, as a process group delivers them, or each in its own memory.
+    sources = [memory.copy(part) for part in (rows.split(1) if kernel == "scattered" else [rows])]
+    path.kernels.reduce(layout, sources, wire, targets, add, rank=rank, divisor=divisor)
 
+    shards = reference.reduce(layout, rows, rank, divisor)
     for target, shard, old, adds in zip(targets, shards, before, add, strict=True):
         assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
     memory.check()
@@ -78,7 +74,7 @@ def test_relay_sums_in_row_order(path, out_dtype):
     memory = Guarded(path.device)
     rows = values((5, 5000), torch.bfloat16, torch.Generator().manual_seed(0))
     out = memory.empty((5000,), out_dtype)
-    path.kernels.relay(memory.copy(rows), Wire(torch.bfloat16), out, Wire(out_dtype), divisor=5)
+    path.kernels.relay([memory.copy(rows)], Wire(torch.bfloat16), out, Wire(out_dtype), divisor=5)
     a, b, c, d, e = rows.float()
     assert_same_bits(out, ((a + b + c + d + e) / 5).to(out_dtype))
     memory.check()
@@ -97,7 +93,7 @@ def test_three_ranks_get_their_shards_of_the_mean(path, dtype):
     for rank, rows in enumerate(reference.exchange(sent)):
         shards.append([rows.new_empty(shape) for shape in layout.shard_shapes(rank)])
         path.kernels.reduce(
-            layout, rows.contiguous(), wire, shards[-1], [False] * 3, rank=rank, divisor=3
+            layout, [rows.contiguous()], wire, shards[-1], [False] * 3, rank=rank, divisor=3
         )
     for slot, parts, (a, b, c) in zip(slots, zip(*shards), zip(*grads)):
         assert_same_bits(torch.cat(parts, slot.dim), (a + b + c).cpu() / 3)
@@ -105,8 +101,8 @@ def test_three_ranks_get_their_shards_of_the_mean(path, dtype):
 
 @pytest.mark.parametrize("cap", [1024, 128])
 def test_hundreds_of_tensors(path, cap, monkeypatch):
-    if path.kernels is not twin:
-        monkeypatch.setattr(path.kernels.launch.tuning, "tensors", cap)
+    if path.kernels.name == "triton":
+        monkeypatch.setattr("shardsync_kernels.triton_ops.launch.tuning.tensors", cap)
     torch.manual_seed(0)
     tensors = [torch.randn(1 + i % 19, device=path.device) for i in range(300)]
     wire = Wire(torch.float32)
@@ -114,7 +110,7 @@ def test_hundreds_of_tensors(path, cap, monkeypatch):
     rows = torch.empty(1, layout.size, device=path.device)
     targets = [torch.ones_like(t) for t in tensors]
     path.kernels.pack(layout, tensors, rows, wire)
-    path.kernels.reduce(layout, rows, wire, targets, [True] * 300)
+    path.kernels.reduce(layout, [rows], wire, targets, [True] * 300)
     assert torch.equal(torch.cat(targets), torch.cat(tensors) + 1)
 
 
@@ -125,7 +121,7 @@ def test_a_tensor_that_does_not_fit_its_slot_is_refused_by_name(path):
     with pytest.raises(ValueError, match=r"pos.weight has shape \(8, 8\).*\(4, 8\)"):
         path.kernels.pack(layout, [oversized], rows, wire)
     with pytest.raises(ValueError, match=r"pos.weight has shape \(8, 8\).*\(2, 8\)"):
-        path.kernels.reduce(layout, rows, wire, [oversized], [False])
+        path.kernels.reduce(layout, [rows], wire, [oversized], [False])
 
 
 @pytest.mark.parametrize("wire", [Wire(torch.float16), Wire.named("int8")], ids=str)
@@ -142,31 +138,17 @@ def test_pack_notes_the_slots_that_are_not_finite(path, wire):
 
 @pytest.mark.gpu
 def test_indices_beyond_32_bits():
-    fused = pytest.importorskip("shardsync_kernels.fused")
+    triton_ops = pytest.importorskip("shardsync_kernels.triton_ops")
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB of free GPU memory")
-    beyond_32_bits(fused)
+    beyond_32_bits(triton_ops.TritonKernels())
 
 
 def test_more_rows_than_a_grid_may_have():
-    fused, world = pytest.importorskip("shardsync_kernels.fused"), 65_536
+    triton_ops, world = pytest.importorskip("shardsync_kernels.triton_ops"), 65_536
     wire, source = Wire(torch.float32), torch.arange(float(world))
     layout = plan([Slot((world,), 0)], world, wire)
     out = torch.empty(world, layout.size)
-    with mock.patch.object(fused.packing, "pack_kernel", None):
-        fused.pack(layout, [source], out, wire)
+    with mock.patch.object(triton_ops.packing, "pack_kernel", None):
+        triton_ops.TritonKernels().pack(layout, [source], out, wire)
     assert torch.equal(out[:, 0], source) and not out[:, 1:].any()
-
-
-def test_kept_views_follow_the_buffer_and_its_contents():
-    wire, generator = Wire(torch.float32), torch.Generator().manual_seed(0)
-    layout = plan([Slot((3, 5)), Slot((9,))], 1, wire)
-    first, second = torch.empty(2, 2, layout.size)
-    for rows in (first, first, first, second, second, first):
-        inputs = [[torch.randn(s, generator=generator) for s in layout.shapes] for _ in rows]
-        for row, tensors in zip(rows.split(1), inputs):
-            twin.pack(layout, tensors, row, wire)
-        targets = [torch.ones(shape) for shape in layout.shapes]
-        twin.reduce(layout, rows, wire, targets, [True, True])
-        for target, a, b in zip(targets, *inputs):
-            assert torch.equal(target, 1 + (a + b))

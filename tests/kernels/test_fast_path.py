@@ -9,8 +9,8 @@ from shardsync._demo.model import Block, Config
 from shardsync_kernels import Slot, Wire, plan
 from tests.support.interpreter import quick_interpreter
 
-fused = pytest.importorskip("shardsync_kernels.fused")
-pytestmark = pytest.mark.skipif(not fused.INTERPRETED, reason="needs Triton's interpreter")
+triton_ops = pytest.importorskip("shardsync_kernels.triton_ops")
+pytestmark = pytest.mark.skipif(not triton_ops.INTERPRETED, reason="needs Triton's interpreter")
 
 
 def wide_share(slots, world, monkeypatch):
@@ -27,18 +27,20 @@ def wide_share(slots, world, monkeypatch):
 
         monkeypatch.setattr(module, name, counting)
 
-    count(fused.packing, "load_tensor", "pack")
-    count(fused.reducing, "store_tensor", "reduce")
+    count(triton_ops.packing, "load_tensor", "pack")
+    count(triton_ops.reducing, "store_tensor", "reduce")
     # Large tiles are quicker here, and can only put more of a ragged tensor on the slow path.
-    monkeypatch.setattr(fused.launch.tuning, "block", 2**16)
+    monkeypatch.setattr(triton_ops.launch.tuning, "block", 2**16)
     wire = Wire(torch.bfloat16)
     layout = plan(slots, world, wire)
     rows = torch.empty(world, layout.size, dtype=wire.dtype)
     tensors = [torch.zeros(slot.shape, dtype=wire.dtype) for slot in slots]
     targets = [torch.empty(shape) for shape in layout.shard_shapes(1)]
     with quick_interpreter():
-        fused.pack(layout, tensors, rows, wire)
-        fused.reduce(layout, rows, wire, targets, [False] * len(slots), rank=1)
+        triton_ops.TritonKernels().pack(layout, tensors, rows, wire)
+        triton_ops.TritonKernels().reduce(
+            layout, [rows], wire, targets, [False] * len(slots), rank=1
+        )
     assert moved["pack", True] + moved["pack", False] == sum(map(torch.numel, tensors))
     return [moved[k, True] / (moved[k, True] + moved[k, False]) for k in ("pack", "reduce")]
 

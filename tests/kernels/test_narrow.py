@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardsync_kernels import Slot, Wire, plan, twin
+from shardsync_kernels import Slot, Wire, plan
+from shardsync_kernels.torch_ops import TorchKernels
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .helpers import buckets, seeds
@@ -23,13 +24,13 @@ def round_trip(path, tensors, wire, key=1):
     rows = torch.empty(1, wire.units(layout.size), dtype=wire.dtype, device=path.device)
     path.kernels.pack(layout, [t.to(path.device) for t in tensors], rows, wire, key=key)
     targets = [torch.empty_like(t, device=path.device) for t in tensors]
-    path.kernels.unpack(layout, rows, wire, targets, [False] * len(tensors))
+    path.kernels.reduce(layout, [rows], wire, targets, [False] * len(tensors))
     return [target.cpu() for target in targets]
 
 
 @settings(max_examples=10)
 @given(buckets, st.integers(1, 3), seeds)
-def test_every_kernel_gives_the_twins_bits(path, wire, slots, world, seed):
+def test_every_kernel_gives_the_bits_of_torchs(path, wire, slots, world, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     slots = [*slots, Slot((4500,), 0)]
     layout, number, rank = plan(slots, world, wire), rng.getrandbits(64), rng.randrange(world)
@@ -43,13 +44,13 @@ def test_every_kernel_gives_the_twins_bits(path, wire, slots, world, seed):
         kernels.pack(layout, list(map(memory.copy, tensors, shifts)), rows, wire, key=key)
         shapes = layout.shard_shapes(rank)
         targets = [memory.empty(s, torch.float32, shift) for s, shift in zip(shapes, shifts)]
-        kernels.reduce(layout, rows, wire, targets, [False] * len(slots), rank=rank, divisor=3)
+        kernels.reduce(layout, [rows], wire, targets, [False] * len(slots), rank=rank, divisor=3)
         relayed = memory.empty(rows.shape[1:], wire.dtype)
-        kernels.relay(rows, wire, relayed, wire, divisor=3, key=key // 3)
+        kernels.relay(rows.split(1), wire, relayed, wire, divisor=3, key=key // 3)
         memory.check()
         return [rows, relayed, *targets]
 
-    for got, want in zip(run(path.kernels, path.device), run(twin, "cpu"), strict=True):
+    for got, want in zip(run(path.kernels, path.device), run(TorchKernels(), "cpu"), strict=True):
         assert_same_bits(got, want)
 
 

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 import shardsync
-from shardsync._core import version
 from shardsync._demo import meters
+from shardsync._torch import version
 
 from .pool import mesh
 

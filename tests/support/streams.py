@@ -19,14 +19,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardsync._core import context
-from shardsync_kernels import arrange
+from shardsync._comm import streams
+from shardsync._ddp.header import Header
 
 _ids = itertools.count(1)
-
-
-def spare_row_as_on_a_gpu(layout, dtype, device):
-    return torch.empty(layout.size, dtype=dtype, device=device)
 
 
 class StreamCheck(TorchDispatchMode):
@@ -54,6 +50,10 @@ class StreamCheck(TorchDispatchMode):
             def synchronize(self):
                 handler._handle_event_synchronization(self.id)
 
+            def query(self):
+                self.synchronize()
+                return True
+
         class Stream:
             def __init__(self, priority=0):
                 self.id = next(_ids)
@@ -80,8 +80,7 @@ class StreamCheck(TorchDispatchMode):
                 torch.cpu, Stream=Stream, Event=Event, _current_stream=self.compute
             ),
             mock.patch.object(torch.Tensor, "record_stream", record_stream),
-            mock.patch.object(context, "has_streams", lambda device: True),
-            mock.patch.object(arrange, "spare_row", spare_row_as_on_a_gpu),
+            mock.patch.object(streams, "has_streams", lambda device: True),
             self,
         ):
             yield self
@@ -129,17 +128,27 @@ class StreamCheck(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def no_host_synchronisation(allow_numpy=False):
+def no_host_synchronisation(allow_numpy=False, but_for_header=False, allow_uploads=False):
     """Fail on whatever would make the host wait for a GPU, or upload a table to one.
 
-    Triton's interpreter needs `allow_numpy`.
+    Triton's interpreter needs `allow_numpy`. `but_for_header` allows `replicate`'s one read, once
+    backward has ended.
     """
+    tolist, allowed = torch.Tensor.tolist, [None] * but_for_header
 
     def refuse(*args, **kwargs):
         raise AssertionError("this would synchronise the host")
 
-    reads = dict.fromkeys(["item", "tolist", "nonzero"], refuse)
+    def read_header(tensor):
+        if not allowed or torch._C._current_autograd_node() or len(tensor) != len(Header._fields):
+            refuse()
+        allowed.pop()
+        return tolist(tensor)
+
+    reads = dict.fromkeys(["item", "nonzero", "__bool__", "__int__", "__float__"], refuse)
     reads |= {} if allow_numpy else dict.fromkeys(["numpy", "cpu"], refuse)
-    reads |= dict.fromkeys(["__bool__", "__int__", "__float__"], refuse)
-    with mock.patch.multiple(torch.Tensor, **reads), mock.patch.object(torch, "tensor", refuse):
+    with (
+        mock.patch.multiple(torch.Tensor, tolist=read_header, **reads),
+        mock.patch.object(torch, "tensor", torch.tensor if allow_uploads else refuse),
+    ):
         yield

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import shardsync
 from shardsync import clip_grad_norm_
 from shardsync._demo.meters import Collectives
+from shardsync._tools.ownership import Line, ranks_in
 from tests.support.handover import Handover, from_local, placed
 from tests.support.oracle import (
     Net,
@@ -98,3 +99,73 @@ def test_no_gradients_and_bad_arguments():
     model(from_local(torch.ones(3), on["tp"], Partial())).backward()
     with pytest.raises(ValueError, match=r"p0 .*has not been reduced"):
         clip_grad_norm_(model, 1)
+
+
+@pytest.mark.parametrize("how", ["fully_shard", "replicate"])
+@pytest.mark.parametrize("values", [(1, 3), (2, 2)], ids=["unlike", "alike"])
+def test_experts_that_are_reduced_over_a_mesh_of_their_own(how, values):
+    wrap, on = getattr(shardsync, how), mesh(edp=2, ep=2)
+    dense, expert = model = nn.ModuleList(Handover(torch.zeros(4)) for _ in range(2))
+    wrap(expert, mesh=on["edp"])(
+        torch.full((4,), float(values[on["ep"].get_local_rank()]))
+    ).backward()
+    wrap(dense, mesh=mesh(dp=4))(torch.ones(4)).backward()
+    assert_near(clip_grad_norm_(model, 1e9), 2 * torch.tensor([1.0, *values]).norm())
+    shardsync.check_replicas(model)
+
+
+def test_whether_ranks_are_stages_or_copies_is_decided_at_every_call():
+    stage = Handover(torch.zeros(4))
+    for value, norm in ((math.nan, math.nan), (dist.get_rank(), 2 * 14**0.5), (3, 6), (0, 0)):
+        stage.p0.grad = torch.full((4,), float(value))
+        assert clip_grad_norm_(stage, 1e9).item() == pytest.approx(norm, nan_ok=True)
+    stage.p0.data += dist.get_rank() // 2  # two stages whose gradients happen to be equal
+    stage.p0.grad = torch.ones(4)
+    assert clip_grad_norm_(stage, 1e9).item() == pytest.approx(8**0.5)
+
+
+def test_one_stage_gains_a_layer():
+    on = mesh(pp=2, dp=2)
+    stage = nn.Sequential(shardsync.replicate(Handover(torch.zeros(4)), mesh=on["dp"]))
+    stage[0](torch.ones(4)).backward()
+    assert_near(clip_grad_norm_(stage, 1e9), torch.tensor(8.0).sqrt())  # "pp" says they are stages
+    if on["pp"].get_local_rank():
+        stage.append(shardsync.replicate(Handover(torch.zeros(1)), mesh=on["dp"]))
+        stage[1](torch.ones(1)).backward()
+    with no_host_synchronisation(allow_uploads=True):
+        norm = clip_grad_norm_(stage, 1e9)
+    assert_near(norm, torch.tensor(3.0))
+
+
+def test_the_user_can_state_who_owns_what():
+    on = mesh(edp=2, ep=2)
+    model = nn.ModuleList(Handover(torch.zeros(1)) for _ in range(3))
+    shardsync.replicate(model[0])
+    for part, value in zip(model, (1, 2, 3)):
+        part(torch.full((1,), float(value))).backward()
+    stated = {model[1]: None, model[2].p0: on["edp"]}
+    assert_near(
+        clip_grad_norm_(model, 1e9, replicated_over=stated) ** 2, torch.tensor(1 + 16 + 18.0)
+    )
+    assert clip_grad_norm_(model[1], 1e9, replicated_over={model[1]: None}) == 4
+    model[1].p0.data += dist.get_rank()
+    shardsync.check_replicas(model, replicated_over=stated)
+    with pytest.raises(RuntimeError, match=r"1\.p0 differs.*replicated_over="):
+        shardsync.check_replicas(model)
+    with pytest.raises(ValueError, match="no parameter of the model"):
+        clip_grad_norm_(model, 1, replicated_over={Net(): None})
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("lines", "size"),
+    [
+        ([(0, 2, 4, 6), (0, 1), (0, 1, 2, 3), (0, 4)], 8),  # experts that borrow the TP axis
+        ([(5, 13), (4, 5), (1, 3, 5, 7)], 16),
+        ([(0, 1, 8, 9), (0, 1, 2, 3)], 8),
+        ([(0, 1, 5), (0, 8)], 6),
+        ([], 1),
+    ],
+)
+def test_the_size_of_a_grid_of_overlapping_axes(lines, size):
+    assert ranks_in([Line("", ranks) for ranks in lines]) == size

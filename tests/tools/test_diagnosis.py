@@ -1,5 +1,7 @@
 """`mark_partial`, `check_replicas` and `find_nonfinite`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardsync
 from shardsync import ReducePolicy, check_replicas, find_nonfinite, mark_partial
+from shardsync._plan import marks
 from tests.support.handover import Handover, from_local, placed
 from tests.support.oracle import (
     FRONT_ENDS,
@@ -130,7 +133,7 @@ def test_check_replicas_catches_one_flipped_bit(how, bit):
 @pytest.mark.parametrize(
     "policy", [{}, {"algorithm": "native"}, {"wire": "int8"}], ids=["exchange", "native", "int8"]
 )
-@pytest.mark.parametrize("size", [8, 400_000], ids=["packed", "direct"])
+@pytest.mark.parametrize("size", [8, 400_000])
 def test_find_nonfinite_names_the_parameter_and_the_rank(how, policy, size):
     model = Handover(torch.zeros(size), torch.zeros(5), torch.zeros(3))
     getattr(shardsync, how)(model, mesh=mesh(dp=4), reduce=ReducePolicy(watch=True, **policy))
@@ -158,3 +161,29 @@ def test_find_nonfinite_blames_only_the_sender_of_a_partial_gradient():
 def test_find_nonfinite_needs_watch():
     with pytest.raises(ValueError, match=r"ReducePolicy\(watch=True\)"):
         find_nonfinite(shardsync.replicate(Net()))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.complex128, torch.float32, torch.half], ids=str
+)
+@pytest.mark.parametrize("change", ["negate", "swap"])
+def test_check_replicas_catches_changes_that_could_cancel(dtype, change):
+    model = shardsync.replicate(Handover(data(0, dtype=dtype)))
+    if dist.get_rank() == 1:
+        model.p0.data = -model.p0.data if change == "negate" else model.p0.data.flip(0)
+    with pytest.raises(RuntimeError, match=r"parameter p0 differs.*vs \[1\]"):
+        check_replicas(model)
+
+
+@pytest.mark.ranks(1)
+def test_marking_parameters_one_by_one_takes_linear_work():
+    def lookups(count):
+        model = nn.ModuleList(Handover(torch.zeros(1)) for _ in range(count))
+        first, *rest = model.parameters()
+        mark_partial(first, mesh(tp=1))
+        with mock.patch.object(marks, "parameters_of", wraps=marks.parameters_of) as looked:
+            for parameter in rest:
+                mark_partial(parameter, mesh(tp=1))
+        return looked.call_count
+
+    assert [lookups(11), lookups(101)] == [10, 100]

@@ -73,6 +73,11 @@ def test_a_preview_changes_no_gradient():
     assert torch.equal(model.p0.grad.to_local(), (data(0, shape=shape) + data(1, shape=shape)) / 2)
 
 
+def test_a_part_of_a_model_with_a_sparse_embedding():
+    model = torch.nn.Sequential(torch.nn.Embedding(2, 4, sparse=True), torch.nn.Linear(4, 4))
+    assert "SLOW: sparse" in str(explain(shardsync.replicate(model)[1]))
+
+
 def test_steps_and_slow_paths():
     on = mesh(dp=2, tp=2)
     wanted = (Replicate(), Shard(0), Shard(0))

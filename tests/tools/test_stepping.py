@@ -111,3 +111,32 @@ def test_what_it_cannot_step_is_refused():
         step_in_backward(model, torch.optim.SGD, lr=0.1)
     with pytest.raises(RuntimeError, match="stepped in backward"):
         shardsync.detach(model)
+
+
+@pytest.mark.parametrize("how", FRONT_ENDS)
+def test_each_part_of_a_step_sees_only_its_own_groups(how):
+    seen = []
+
+    class Counting(torch.optim.SGD):
+        def step(self):
+            seen.append(len(self.param_groups))
+            super().step()
+
+    model = parallelise(how, Net(layers=6))
+    groups = [{"params": [parameter]} for parameter in model.parameters()]
+    optimizer = step_in_backward(model, Counting, params=groups, lr=0.1)
+    for _ in range(3):
+        model(data()).backward()
+    assert sum(seen) == 3 * len(groups) == 3 * len(optimizer.param_groups)
+
+
+def test_a_compiled_model_after_an_eager_step():
+    inside, after = parallelise("replicate", Net()), parallelise("replicate", Net())
+    step_in_backward(inside, torch.optim.SGD, lr=0.1)
+    optimizer = torch.optim.SGD(after.parameters(), lr=0.1)
+    for call in (inside, *[torch.compile(inside, backend="eager", fullgraph=True)] * 2):
+        call(data()).backward()
+        after(data()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_parameters(inside, after)

@@ -1,1 +1,1 @@
-"""The all-reduce front ends: `replicate`, and the hook for stock DDP."""
+"""`replicate` and `ddp_hook`: all-reduce buckets for a model that is not sharded."""

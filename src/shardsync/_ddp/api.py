@@ -1,20 +1,22 @@
 """`replicate` and `register_comm_hook`."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._core.axis import Axis, axis_name
-from .._core.entry import local_of
-from .._core.policy import DEFAULT, as_policy, select_kernels
-from .._core.version import check_version
-from .comm_hook import CommHook
-from .replica import Options, Replica
-from .roster import OWNER, Roster, check_materialised
+from .._plan.axis import Axis, axis_name
+from .._plan.policy import DEFAULT, Reduce, as_policy, select_kernels
+from .._torch import c10d
+from .._torch.tensors import local_of
+from .._torch.version import check_version
+from .comm_hook import CommHook, Hook
+from .model_hooks import hook_model
+from .planner import Options
+from .reducer import DDPReducer
+from .registry import OWNER, ParamRegistry
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -23,9 +25,9 @@ def replicate(
     model: _Module,
     *,
     mesh: DeviceMesh | None = None,
-    reduce: Any = DEFAULT,
+    reduce: Reduce = DEFAULT,
     bucket_mb: float = 25,
-    broadcast_buffers: bool = True,
+    broadcast_buffers: bool | Literal["before_forward"] = True,
 ) -> _Module:
     """Make `model` data-parallel in place, with all-reduce buckets. Returns `model`.
 
@@ -37,16 +39,23 @@ def replicate(
         mesh: The ranks to average over, by default all. A mesh of several axes counts as one.
         reduce: The `shardsync` module for the default policy, or a `ReducePolicy`.
         bucket_mb: The most that a bucket of several parameters holds, in MiB.
-        broadcast_buffers: False leaves buffers alone, as those whose size differs by rank need.
+        broadcast_buffers: When the first rank's buffers go out: `True` is after a backward that
+            syncs, `"before_forward"` is when DDP sends them, and `False` is never.
+
+    Raises:
+        TypeError, ValueError: If an argument is not as above, or `model` is wrapped already.
+        RuntimeError: On every rank, if their models or arguments differ.
     """
     policy = as_policy(reduce, "For stock data parallelism, use DistributedDataParallel.")
     check_version()
-    _check_arguments(model, mesh, bucket_mb)
+    _check_arguments(model, mesh, bucket_mb, broadcast_buffers)
     existing = vars(model).get(OWNER)
-    found = Roster(model, existing).found
-    device = _device(mesh, [item.parameter for item in found])
-    for name, parameter, _ in found:
-        check_materialised(name, parameter, device)
+    if existing is not None and c10d.is_destroyed(existing.axis.parent):
+        existing = existing.retire()
+    registry = ParamRegistry(model, existing)
+    device = _device(mesh, registry.parameters)
+    for info in registry.infos:
+        info.check_materialised(device)
     if device.type != "cpu" and torch.get_device_module(device).current_device() != device.index:
         raise ValueError(
             f"model is on {device}, which is not the current device. "
@@ -55,15 +64,16 @@ def replicate(
     select_kernels(policy.kernels, device.type)
 
     if mesh is None:
-        axes = [Axis("dp", dist.distributed_c10d._get_default_group(), device)]
+        axes = [Axis("dp", c10d.default_group(), device)]
         ranks = list(axes[0].ranks)
     else:
         dims = range(mesh.ndim)
         axes = [Axis(axis_name(mesh, d, "dp"), mesh.get_group(d), device) for d in dims]
         ranks = sorted(mesh.mesh.flatten().tolist())
-    options = Options(policy, bucket_mb * 2**20, bool(broadcast_buffers))
+    timing = broadcast_buffers if broadcast_buffers == "before_forward" else bool(broadcast_buffers)
+    options = Options(policy, bucket_mb * 2**20, timing)
     if existing is None:
-        Replica(model, mesh, axes, ranks, options)
+        hook_model(DDPReducer(model, mesh, axes, ranks, options))
     elif existing.model is model and list(existing.axis.ranks) == ranks:
         existing.reconfigure(options)
     else:
@@ -74,34 +84,39 @@ def replicate(
     return model
 
 
-def register_comm_hook(model: nn.Module, state: Any, hook: Callable[[Any, Any], Any]) -> None:
+def register_comm_hook(model: nn.Module, state: object, hook: Hook) -> None:
     """Reduce a replicated model's buckets with a DDP-style `hook(state, bucket) -> Future`.
 
     The bucket holds this rank's undivided gradients, and the future's tensor becomes `.grad` as it
     is. Register once, on every rank, before the first backward.
+
+    Raises:
+        ValueError: If `model` is not replicated, or its policy sets an algorithm or a wire.
+        RuntimeError: If it has a hook already, or has had a backward.
     """
     if not callable(hook):
         raise TypeError(f"hook must be callable as hook(state, bucket), not {type(hook).__name__}")
-    replicas = {vars(module).get(OWNER) for module in model.modules()} - {None}
-    if len(replicas) != 1:
+    reducers = {vars(module).get(OWNER) for module in model.modules()} - {None}
+    if len(reducers) != 1:
         raise ValueError(
-            f"model must be the result of one shardsync.replicate call, but has {len(replicas)}. "
+            f"model must be the result of one shardsync.replicate call, but has {len(reducers)}. "
             "For stock DDP, use its own register_comm_hook."
         )
-    replica: Any = replicas.pop()
-    if replica.hook is not None:
+    (reducer,) = filter(None, reducers)
+    if reducer.protocol.comm_hook is not None:
         raise RuntimeError("model already has a communication hook; combine the two into one")
-    if replica.rounds:
+    if reducer.rounds:
         raise RuntimeError("register_comm_hook must be called before the model's first backward")
-    if replica.policy.wire != "exact" or replica.policy.algorithm != "auto":
+    if reducer.policy.wire != "exact" or reducer.policy.algorithm != "auto":
         raise ValueError(
-            f"the hook would do the sending, so {replica.policy} would be ignored. "
+            f"the hook would do the sending, so {reducer.policy} would be ignored. "
             "Leave algorithm and wire at their defaults."
         )
-    replica.hook = CommHook(state, hook)
+    reducer.protocol.comm_hook = CommHook(state, hook)
+    reducer.planner.use_hook()
 
 
-def _check_arguments(model: Any, mesh: Any, bucket_mb: Any) -> None:
+def _check_arguments(model: object, mesh: object, bucket_mb: object, buffers: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
@@ -120,6 +135,10 @@ def _check_arguments(model: Any, mesh: Any, bucket_mb: Any) -> None:
         )
     if isinstance(bucket_mb, bool) or not isinstance(bucket_mb, int | float) or not bucket_mb > 0:
         raise ValueError(f"bucket_mb must be a positive number, not {bucket_mb!r}")
+    if isinstance(buffers, str) and buffers != "before_forward":
+        raise ValueError(
+            f"broadcast_buffers must be True, False or 'before_forward', not {buffers!r}"
+        )
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group before shardsync.replicate")
 

@@ -1,4 +1,4 @@
-"""DDP's communication hooks under `replicate`. The hook gets undivided gradients."""
+"""DDP's communication hooks under `replicate`, in place of the DP stage."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,21 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardsync_kernels import twin
-
-from .._core import context
-from .._core.entry import local_of
-from .batches import Batch, Flight, Gradients
-from .member import Member
+from .._torch.autograd import Future
+from .param import ReplicatedParam
 
 
 class GradBucket:
     """The interface of `torch.distributed.GradBucket`, which Python cannot construct."""
 
     def __init__(
-        self, index: int, buffer: torch.Tensor, members: Sequence[Member], last: bool
+        self, index: int, buffer: torch.Tensor, params: Sequence[ReplicatedParam], last: bool
     ) -> None:
-        self._index, self._buffer, self._members, self._last = index, buffer, members, last
+        self._index, self._buffer, self._params, self._last = index, buffer, params, last
 
     def index(self) -> int:
         return self._index
@@ -32,65 +28,69 @@ class GradBucket:
         self._buffer = buffer
 
     def gradients(self) -> list[torch.Tensor]:
-        return [] if self._buffer.is_sparse else _views(self._buffer, self._members)
+        return [] if self._buffer.is_sparse else views_of(self._buffer, self._params)
 
     def parameters(self) -> list[nn.Parameter]:
-        return [member.parameter for member in self._members]
+        return [param.parameter for param in self._params]
 
     def is_last(self) -> bool:
         return self._last
 
 
-def _views(flat: torch.Tensor, members: Sequence[Member]) -> list[torch.Tensor]:
-    pieces = flat.split([member.shape.numel() for member in members])
-    return [piece.view(member.shape) for piece, member in zip(pieces, members)]
+def views_of(flat: torch.Tensor, params: Sequence[ReplicatedParam]) -> list[torch.Tensor]:
+    """Each parameter's part of a hook's buffer."""
+    pieces = flat.split([param.shape.numel() for param in params])
+    return [piece.view(param.shape) for piece, param in zip(pieces, params)]
+
+
+Hook = Callable[[Any, Any], "torch.futures.Future[torch.Tensor]"]  # of the state and a `GradBucket`
 
 
 class CommHook:
-    def __init__(self, state: Any, hook: Callable[[Any, Any], Any]) -> None:
+    """A user's hook with its state. It gets gradients that are summed over TP, and undivided."""
+
+    def __init__(self, state: object, hook: Hook) -> None:
         self._state, self._hook = state, hook
         self.name = getattr(hook, "__name__", type(hook).__name__)
-        self._previous: Any = None
+        self._under_way: Future | None = None
+        self.raised = False  # in its last call
 
-    def launch(self, batch: Batch, gradients: Gradients, index: int, last: bool) -> Flight:
-        """The result has every member's tensor: the hook cannot carry presence flags."""
-        members = batch.members
-        resolved = [m.resolve_now(g).to_dense() for m, g in zip(members, gradients)]
-        if batch.bucket.context.policy.watch:
-            sent = [r if g is None else g for r, g in zip(resolved, gradients)]
-            local = [local_of(tensor).to_dense() for tensor in sent]
-            batch.bucket.watch = torch.stack([twin.holds_nonfinite(t) for t in local])
-        flat = torch.cat([tensor.reshape(-1) for tensor in resolved])
-        future = self.call(GradBucket(index, flat, members, last))
+    @property
+    def would_block(self) -> bool:
+        """Whether `call` would wait for the last call.
 
-        def result() -> Gradients:
-            views = _views(self.wait(future, flat), members)
-            return [member.empty().copy_(view) for member, view in zip(members, views)]
+        Hooks such as PowerSGD start further collectives from callbacks. On the CPU those run on the
+        backend's threads, so two buckets' would interleave differently on each rank.
+        """
+        return self._under_way is not None
 
-        return Flight(result)
-
-    def call(self, bucket: GradBucket) -> Any:
-        # Hooks such as PowerSGD start further collectives from callbacks. On the CPU those run on
-        # the backend's threads, so two buckets' would interleave differently on each rank.
-        if self._previous is not None and not context.has_streams(bucket.buffer().device):
-            self._previous.wait()
-        future = self._previous = self._hook(self._state, bucket)
-        if not isinstance(future, torch._C.Future):
-            self._previous = None
+    def call(self, bucket: GradBucket) -> Callable[[], torch.Tensor]:
+        """Start the hook. Gives a function that waits for its result."""
+        if (previous := self._under_way) is not None:
+            self._under_way = None
+            previous.wait()
+        self.raised = True
+        sent, future = bucket.buffer(), self._hook(self._state, bucket)
+        if not isinstance(future, Future):
             raise TypeError(
                 f"hook {self.name} returned a {type(future).__name__}. "
                 "It must return a torch.futures.Future of the reduced tensor."
             )
-        return future
+        self.raised = False
+        # Whether a collective's future is done depends on timing, which must decide nothing.
+        if sent.is_cpu and not (type(future) is torch.futures.Future and future.done()):
+            self._under_way = future
 
-    def wait(self, future: Any, sent: torch.Tensor) -> torch.Tensor:
-        self._previous = None
-        value = future.wait()
-        if isinstance(value, list | tuple) and len(value) == 1:
-            value = value[0]
-        if not isinstance(value, torch.Tensor) or value.shape != sent.shape:
-            raise ValueError(
-                f"hook {self.name} must give a tensor of the bucket's shape {tuple(sent.shape)}, "
-                f"not {getattr(value, 'shape', type(value).__name__)}"
-            )
-        return value
+        def wait() -> torch.Tensor:
+            self._under_way = None
+            value = future.wait()
+            if isinstance(value, list | tuple) and len(value) == 1:
+                value = value[0]
+            if not isinstance(value, torch.Tensor) or value.shape != sent.shape:
+                raise ValueError(
+                    f"hook {self.name} must give a tensor of the bucket's shape "
+                    f"{tuple(sent.shape)}, not {getattr(value, 'shape', type(value).__name__)}"
+                )
+            return value
+
+        return wait

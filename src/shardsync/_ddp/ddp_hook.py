@@ -1,5 +1,6 @@
 """shardsync's all-reduce as a communication hook for stock DistributedDataParallel."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -7,16 +8,22 @@ import torch.distributed as dist
 
 from shardsync_kernels import Slot
 
-from .._core.agreement import agree
-from .._core.axis import Axis
-from .._core.collectives import Collective, Request, plan_collective
-from .._core.context import Context, Scratch
-from .._core.policy import ReducePolicy
-from .._core.ranges import stage
-from .._core.version import check_version
+from .._comm.algorithms import Resources
+from .._comm.sparse import sparse_sum
+from .._comm.streams import CommStream
+from .._comm.transport import BufferPool
+from .._plan.agreement import agree
+from .._plan.axis import Axis
+from .._plan.bucket import BucketSpec
+from .._plan.policy import ReducePolicy
+from .._plan.spec import GradSpec
+from .._reduce.bucket import Bucket
+from .._reduce.reduction import Reduction
+from .._torch import c10d
+from .._torch.autograd import in_backward
+from .._torch.modules import ddp_with_hook_state, divides_by_active_ranks
+from .._torch.version import check_version
 from .channels import claim_channel
-from .lane import Lane
-from .sparse import sparse_mean
 
 
 class HookState:
@@ -25,6 +32,9 @@ class HookState:
     Args:
         process_group: DDP's group, `ddp.process_group`; `None` is the default group.
         policy: How to reduce.
+
+    Raises:
+        ValueError: If the policy has `watch=True`.
     """
 
     def __init__(
@@ -47,41 +57,71 @@ class HookState:
         self.process_group, self.policy = process_group, policy
         self._sender: _Sender | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # DDP pickles its hook's state, and like DDP a loaded one uses the default group.
         return {"process_group": None, "policy": self.policy, "_sender": None}
 
+    def _get_sender(self, device: torch.device) -> "_Sender":
+        """Made at first use, and again if its process group has been destroyed. Collective then."""
+        if self._sender is None or c10d.is_destroyed(self._sender.axis.parent):
+            self._sender = _Sender(self, device)
+        return self._sender
+
 
 class _Sender:
-    def __init__(self, state: HookState, device: torch.device) -> None:
-        parent = state.process_group or dist.distributed_c10d._get_default_group()
-        self._context = Context(state.policy, Scratch(device), "ddp_hook")
-        purpose = claim_channel(self, [Axis("dp", parent, device)])
-        self._axis, self.lane = Axis("dp", parent, device, purpose), Lane(device)
-        agree([self._axis], [str(state.policy)])
-        self._planned: dict[Any, Collective] = {}
+    """Reduces DDP's buckets. DDP itself knows which gradients exist, and writes `.grad`."""
 
-    def mean(self, buffer: torch.Tensor, sizes: tuple[int, ...]) -> torch.Tensor:
-        if buffer.is_sparse:
-            return sparse_mean(buffer, self._axis)
-        key = (sizes, buffer.dtype)
-        if key not in self._planned:
-            slots = [Slot((size,)) for size in sizes]
-            request = Request(self._axis, slots, True, buffer.dtype, buffer.dtype)
-            self._planned[key] = plan_collective(self._context, request)
-        with stage("bucket"):
-            self._planned[key].average(buffer.split(list(sizes)))
-        return buffer
+    def __init__(self, state: HookState, device: torch.device) -> None:
+        parent = state.process_group or c10d.default_group()
+        self._resources = Resources(state.policy, BufferPool(device), "ddp_hook")
+        purpose = claim_channel(self, [Axis("dp", parent, device)])
+        self.axis, self.stream = Axis("dp", parent, device, purpose), CommStream(device)
+        agree([self.axis], [str(state.policy)])
+        self._buckets: dict[tuple[object, ...], Bucket] = {}
+        self._ddp = (ddp := ddp_with_hook_state(state)) and weakref.ref(ddp)
+
+    def counts_active_ranks(self) -> bool:
+        ddp = self._ddp() if self._ddp else None
+        return ddp is not None and divides_by_active_ranks(ddp)
+
+    def bucket(self, sizes: tuple[int, ...], dtype: torch.dtype) -> Bucket:
+        if (dtype, *sizes) not in self._buckets:
+            grads = [GradSpec(Slot((size,), None, "a DDP bucket"), dtype) for size in sizes]
+            spec = BucketSpec(self._resources.policy, grads, dtype, "all-reduce", self.axis)
+            self._buckets[(dtype, *sizes)] = bucket = Bucket(spec, self._resources)
+            bucket.connect([bucket.inputs])
+        return self._buckets[(dtype, *sizes)]
+
+
+def _mean(bucket: Bucket, buffer: torch.Tensor) -> torch.Tensor:
+    if buffer.is_sparse:
+        return sparse_sum(buffer, bucket.spec.axis, bucket.spec.data_ranks)
+    pieces = buffer.split([grad.slot.shape[0] for grad in bucket.spec.grads])
+    Reduction(bucket, pieces).run([], pieces)
+    return buffer
+
+
+def _over_active_ranks(mean: torch.Tensor, axis: Axis, active: bool) -> torch.Tensor:
+    """Turn a mean over all ranks into one over those that have not joined."""
+    count = torch.full((), float(active), device=axis.device)
+    dist.all_reduce(count, group=axis.group)
+    return mean.mul_(axis.size / count)
 
 
 def ddp_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """`ddp.register_comm_hook(shardsync.HookState(ddp.process_group), shardsync.ddp_hook)`."""
+    """A communication hook that gives stock DDP the mean of `bucket`, as `state` says.
+
+    Use it as `ddp.register_comm_hook(shardsync.HookState(ddp.process_group), shardsync.ddp_hook)`.
+
+    Raises:
+        TypeError: If `state` is no `HookState`.
+    """
     if not isinstance(state, HookState):
         raise TypeError(
             f"the state for ddp_hook must be shardsync.HookState(ddp.process_group), not {state!r}"
         )
     buffer = bucket.buffer()
-    sender = state._sender = state._sender or _Sender(state, buffer.device)
+    sender = state._get_sender(buffer.device)
     sizes = (buffer.numel(),)
     if state.policy.wire.startswith("int") and not buffer.is_sparse:
         # A block with one scale must not span two parameters.
@@ -89,12 +129,15 @@ def ddp_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[
     devices: Any = None if buffer.is_cpu else [buffer.device]
     future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
 
+    counts, active = sender.counts_active_ranks(), in_backward()  # a joined rank runs none
+
     def reduce() -> None:
         try:
-            future.set_result(sender.mean(buffer, sizes))
+            mean = _mean(sender.bucket(sizes, buffer.dtype), buffer)
+            future.set_result(_over_active_ranks(mean, sender.axis, active) if counts else mean)
         except Exception as error:
             future.set_exception(error)
 
-    sender.lane.submit(reduce)
+    sender.stream.submit(reduce)
     # DDP reads the future in C++, which sees a Python exception only if a callback raises it.
     return future.then(lambda done: done.wait())

@@ -1,45 +1,100 @@
-"""The mean over ranks as an autograd operation, for `backward(create_graph=True)`.
+"""Giving a round's results a graph, for `backward(create_graph=True)`.
 
-The job's loss is the mean of the ranks' losses, and under that convention the mean is its own
+The job's loss is the mean of the ranks' losses, and under that convention a reduction is its own
 adjoint. One node serves all of a model's gradients, so all ranks meet in it in the same order.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from shardsync_kernels import Slot
+from .._comm.algorithms import Resources
+from .._comm.transport import BufferPool
+from .._plan.axis import Axis
+from .._plan.bucket import BucketSpec
+from .._plan.policy import ReducePolicy
+from .._reduce.bucket import Bucket
+from .._reduce.reduction import Reduction
+from .param import ReplicatedParam
 
-from .._core.axis import Axis
-from .._core.collectives import Request, plan_collective
-from .._core.context import Context
-from .._core.entry import plain
+Tensors = Sequence[torch.Tensor | None]
 
 
-class _Mean(torch.autograd.Function):
+class Adjoint:
+    """The reduction of second-order gradients of `params`, on groups apart from the buckets'."""
+
+    def __init__(
+        self, params: Sequence[ReplicatedParam], policy: ReducePolicy, axis: Axis, label: str
+    ) -> None:
+        self._params, self._policy, self._axis, self._label = params, policy, _apart(axis), label
+
+    def attach(self, results: Tensors, gradients: Tensors) -> Tensors:
+        """`results`, which were reduced from `gradients`, as a function of them."""
+        # A rank whose gradients are all constant must still record the node that its peers record.
+        anchor = torch.empty(0, requires_grad=True)
+        dense = [
+            each.to_dense() if each is not None and each.is_sparse else each for each in gradients
+        ]
+        return _Reduced.apply(self, list(results), anchor, *dense)
+
+    def reduce(self, gradients: Tensors) -> Tensors:
+        """Differentiably. A mark does not apply: its sum made copies, whose gradients are equal."""
+        results: dict[int, torch.Tensor] = {}
+        resources = Resources(self._policy, BufferPool(self._axis.device), self._label)
+        with torch.no_grad():
+            for dtype in dict.fromkeys(param.spec.dtype for param in self._params):
+                chosen = {i: p for i, p in enumerate(self._params) if p.spec.dtype == dtype}
+                results |= self._reduce(chosen, [gradients[index] for index in chosen], resources)
+        return self.attach([results.get(index) for index in range(len(gradients))], gradients)
+
+    def _reduce(
+        self, params: Mapping[int, ReplicatedParam], gradients: Tensors, resources: Resources
+    ) -> dict[int, torch.Tensor]:
+        specs = [param.spec for param in params.values()]
+        apart = {axis: _apart(axis) for spec in specs for axis in spec.axes.values()}
+        specs = [
+            dataclasses.replace(
+                s, axes={d: apart[a] for d, a in s.axes.items()}, marked=(), agreed=False
+            )
+            for s in specs
+        ]
+        spec = BucketSpec(
+            self._policy, specs, specs[0].dtype, "all-reduce", self._axis, flags=[len(specs)]
+        )
+        (bucket := Bucket(spec, resources)).agree(gradients, [self._axis])
+        results = [param.destination(None) for param in params.values()]
+        reduction = Reduction(bucket, gradients)
+        reduction.run(
+            [[g is not None for g in gradients]], [s.ordered(r) for s, r in zip(specs, results)]
+        )
+        triples = zip(params.items(), results, reduction.present_anywhere())
+        return {index: param.wrap(result) for (index, param), result, present in triples if present}
+
+
+def _apart(axis: Axis) -> Axis:
+    other = Axis(axis.name, axis.parent, axis.device, f"{axis.purpose}-second", axis.ranks)
+    other.hosts = axis.hosts
+    return other
+
+
+class _Reduced(torch.autograd.Function):
+    """Forward only hands over results that exist already."""
+
     @staticmethod
     def forward(
-        ctx: Any, context: Context, axis: Axis, anchor: torch.Tensor, *tensors: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.context, ctx.axis = context, axis
-        means = [tensor.new_empty(tensor.shape) for tensor in tensors]
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            chosen = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
-            slots = [Slot(tuple(tensors[index].shape)) for index in chosen]
-            collective = plan_collective(context, Request(axis, slots, True, dtype, dtype))
-            packed = collective.pack([plain(tensors[index], "a parameter") for index in chosen])
-            collective.finish(packed, [means[i] for i in chosen], [False] * len(slots), axis.size)
-        return tuple(means)
+        ctx: Any,
+        adjoint: Adjoint,
+        results: list[torch.Tensor | None],
+        anchor: torch.Tensor,
+        *gradients: torch.Tensor | None,
+    ) -> tuple[torch.Tensor | None, ...]:
+        ctx.adjoint = adjoint
+        ctx.set_materialize_grads(False)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, None, *differentiable_mean(gradients, ctx.context, ctx.axis)
-
-
-def differentiable_mean(
-    tensors: Sequence[torch.Tensor], context: Context, axis: Axis
-) -> tuple[torch.Tensor, ...]:
-    # A rank whose gradients are all constant must still record the node that its peers record.
-    anchor = torch.empty(0, requires_grad=True)
-    return _Mean.apply(context, axis, anchor, *tensors)
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        reduced = zip(ctx.adjoint.reduce(gradients), ctx.needs_input_grad[3:])
+        return None, None, None, *(each if needed else None for each, needed in reduced)

@@ -12,11 +12,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .._core.groups import backend_name
-from .._core.policy import ReducePolicy
 from .._fsdp.api import attach
+from .._plan.policy import ReducePolicy
 from .._tools.clipping import clip_grad_norm_
 from .._tools.explanation import explain
+from .._torch.c10d import backend_name
 from . import meters, parity, ranks, text
 from .model import Config, Transformer, shard, tensor_parallel
 
@@ -91,7 +91,9 @@ class Demo:
         self.backward(model)
         error = self.error(model)
         how = "compiled" if self.device == "cuda" else "in Triton's interpreter"
-        kernels = f"the Triton kernels ({how})" if triton else "the torch twins (Triton is missing)"
+        kernels = (
+            f"the Triton kernels ({how})" if triton else "torch operations (Triton is missing)"
+        )
         say(f"One step through {kernels}: error {error:.1e} against a single process.")
         return error < PRECISIONS["fp32"][1]
 
@@ -116,8 +118,8 @@ class Demo:
 
     def train(self, steps: int) -> bool:
         """Whether the loss stayed finite. Each algorithm takes a turn, and `auto` the last."""
-        twins = ", with the kernels' torch twins" if self.device == "cpu" else ""
-        say(f"\nTraining in bf16 with fp32 reduction{twins}:")
+        how = ", with torch operations for kernels" if self.device == "cpu" else ""
+        say(f"\nTraining in bf16 with fp32 reduction{how}:")
         model = self.build(ReducePolicy(), "bf16")
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, foreach=False)
         turns: list[Any] = [*self.algorithms, "auto"]

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._fsdp import seam
+from .._torch.autograd import TorchDispatchMode
+from .._torch.fsdp_group import groups_of
 
 _IO = Path("/proc/self/io")
 
@@ -57,7 +57,7 @@ class ReductionMeter:
     def __init__(self, model: nn.Module) -> None:
         self.seconds, self.bytes, self.collectives = 0.0, 0, Collectives()
         self._counting: bool | None = None
-        for group in seam.groups_of(*model.modules()):
+        for group in groups_of(*model.modules()):
             group.wrap_reduction(self._wrap)
 
     @contextlib.contextmanager

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from .._core.agreement import host_name
-from .._core.topology import Hosts
+from .._plan.agreement import host_name
+from .._plan.topology import Hosts
 
 TIMEOUT = timedelta(minutes=5)
 

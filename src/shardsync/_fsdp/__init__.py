@@ -1,1 +1,1 @@
-"""The FSDP2 front end. `seam` is the only module that knows FSDP2's private names."""
+"""The FSDP2 front end: when a parameter group reduces, on which streams, and into what."""

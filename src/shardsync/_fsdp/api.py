@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed import fsdp
 
-from .._core.policy import DEFAULT, ReducePolicy, as_policy, select_kernels
-from .._core.version import check_version
-from . import seam
-from .reducer import Reducer
+from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy, select_kernels
+from .._torch.fsdp_group import ParamGroup, groups_of
+from .._torch.version import check_version
+from .reducer import FSDPReducer, reducer_of
 
 _Modules = TypeVar("_Modules", bound=nn.Module | list[nn.Module])
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def fully_shard(module: _Modules, *, reduce: Any = DEFAULT, **kwargs: Any) -> _Modules:
+def fully_shard(module: _Modules, *, reduce: Reduce | None = DEFAULT, **kwargs: Any) -> _Modules:
     """torch's `fully_shard`, with this module's gradients reduced by shardsync.
 
     Args:
@@ -22,6 +22,10 @@ def fully_shard(module: _Modules, *, reduce: Any = DEFAULT, **kwargs: Any) -> _M
         reduce: The `shardsync` module for the default policy, a `ReducePolicy`, or `None` for
             stock FSDP2.
         **kwargs: Passed on to `torch.distributed.fsdp.fully_shard`.
+
+    Raises:
+        TypeError: If `reduce` is none of those.
+        RuntimeError: If the installed torch is untested, or the policy's kernels cannot run here.
     """
     if reduce is None:
         return fsdp.fully_shard(module, **kwargs)  # type: ignore[return-value, arg-type]
@@ -30,14 +34,22 @@ def fully_shard(module: _Modules, *, reduce: Any = DEFAULT, **kwargs: Any) -> _M
     if (mesh := kwargs.get("mesh")) is not None and hasattr(mesh, "device_type"):
         select_kernels(policy.kernels, mesh.device_type)  # fail while the module is still whole
     sharded: Any = fsdp.fully_shard(module, **kwargs)  # type: ignore[arg-type]
-    _install(seam.groups_of(*([module] if isinstance(module, nn.Module) else module)), policy)
+    _install(groups_of(*([module] if isinstance(module, nn.Module) else module)), policy)
     return sharded
 
 
-def attach(model: _Module, *, reduce: Any = DEFAULT) -> _Module:
+def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
     """Reduce the gradients of every FSDP module in `model` with shardsync. Returns `model`.
 
     For models that a framework has sharded. Calling it again changes only the policy.
+
+    Args:
+        model: Any module with FSDP modules in it.
+        reduce: The `shardsync` module for the default policy, or a `ReducePolicy`.
+
+    Raises:
+        ValueError: If `model` has no FSDP module.
+        RuntimeError: While `set_requires_all_reduce(False)` is holding gradients.
     """
     policy = as_policy(reduce, "To go back to stock FSDP2, call shardsync.detach(model).")
     check_version()
@@ -46,11 +58,17 @@ def attach(model: _Module, *, reduce: Any = DEFAULT) -> _Module:
 
 
 def detach(model: _Module) -> _Module:
-    """Hand gradient reduction back to stock FSDP2. Returns `model`."""
+    """Hand the reduction of every FSDP module in `model` back to stock FSDP2. Returns `model`.
+
+    Raises:
+        ValueError: If `model` has no FSDP module.
+        RuntimeError: While `set_requires_all_reduce(False)` is holding gradients, or if the model
+            is stepped in backward.
+    """
     groups = _groups(model, "detach")
     _check_changeable(groups)
     for group in groups:
-        if group.reducer is not None and group.reducer.stepper is not None:
+        if (reducer := reducer_of(group)) is not None and reducer.writer.stepper is not None:
             raise RuntimeError(
                 f"{group.name} is stepped in backward, and stock FSDP2 would silently stop that. "
                 "Build the model again without step_in_backward."
@@ -60,7 +78,7 @@ def detach(model: _Module) -> _Module:
     return model
 
 
-def _groups(model: nn.Module, caller: str) -> list[seam.Group]:
+def _groups(model: nn.Module, caller: str) -> list[ParamGroup]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if not any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
@@ -68,36 +86,34 @@ def _groups(model: nn.Module, caller: str) -> list[seam.Group]:
             f"shardsync.{caller} found no FSDP module in model ({type(model).__name__}). Apply "
             "fully_shard first, or use shardsync.replicate for a model that is not sharded."
         )
-    return seam.groups_of(*model.modules())
+    return groups_of(*model.modules())
 
 
-def _check_changeable(groups: list[seam.Group]) -> None:
+def _check_changeable(groups: list[ParamGroup]) -> None:
     for group in groups:
-        if group.reducer is not None:
-            group.reducer.check_idle()
-        if group.holds_partial_sum() or (group.reducer is not None and group.reducer.busy):
+        if (reducer := reducer_of(group)) is not None:
+            reducer.check_idle()
+        if group.holds_partial_sum() or (reducer is not None and reducer.holds_partial_sums):
             raise RuntimeError(
                 f"{group.name} holds gradients from set_requires_all_reduce(False), which would be "
                 "lost. Attach or detach after the backward that all-reduces them."
             )
 
 
-def _install(groups: list[seam.Group], policy: ReducePolicy) -> None:
-    groups = [group for group in groups if group.reducer is None or group.reducer.policy != policy]
+def _install(groups: list[ParamGroup], policy: ReducePolicy) -> None:
+    groups = [g for g in groups if (reducer := reducer_of(g)) is None or reducer.policy != policy]
     _check_changeable(groups)
     for group in groups:
         select_kernels(policy.kernels, group.device.type)
         group.settings()
     for group in groups:
-        reducer = Reducer(group, policy)
-        if group.reducer is not None:
-            reducer.succeed(group.reducer)
+        successor = FSDPReducer(group, policy, reducer_of(group))
         _remove(group)
-        group.install(reducer)
+        group.install(successor)
 
 
-def _remove(group: seam.Group) -> None:
-    if group.reducer is not None:
-        group.reducer.settle()
-        group.reducer.retire()
+def _remove(group: ParamGroup) -> None:
+    if (reducer := reducer_of(group)) is not None:
+        reducer.wait()
+        reducer.retire()
         group.uninstall()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch.autograd import node_number
+
 _ATOMS = (type(None), int, float, complex, str, bytes, type, ModuleType, nn.Module, torch.dtype)
 _MAX_DEPTH = 8
 
@@ -64,6 +66,6 @@ def hidden_tensors(output: Any, since: int, owner: str) -> list[torch.Tensor]:
     fresh = {
         id(tensor): tensor
         for tensor, hidden in tensors
-        if hidden and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= since
+        if hidden and tensor.grad_fn is not None and node_number(tensor.grad_fn) >= since
     }
     return list(fresh.values())

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from .._core.agreement import gather
-from .._core.axis import Axis
-from .._core.bucket import Inputs
-from . import seam
+from .._plan.agreement import union
+from .._plan.axis import Axis
+from .._plan.bucket import BucketPlan, Inputs
+from .._torch.fsdp_param import ShardedParam
 
 
 def _promote(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -23,7 +23,7 @@ class Precision:
     dtype or, as from RMSNorm on the CPU, a wider one. The ranks find out at the first reduction.
     """
 
-    def __init__(self, params: Sequence[seam.Param]) -> None:
+    def __init__(self, params: Sequence[ShardedParam]) -> None:
         self._params = params
         self._computed = [param.compute_dtype for param in params]
         self._reduced = [param.reduce_dtype for param in params]
@@ -51,11 +51,23 @@ class Precision:
         declared = [param.unsharded_grad_dtype for param in self._params]
         if undeclared := [index for index, dtype in enumerate(declared) if dtype is None]:
             self._agree(undeclared, gradients, axes)
-        for index in undeclared:
-            gradient = gradients[index]
-            if gradient is not None and gradient.dtype != self._narrow == self._seen[index]:
-                self._warn(self._params[index].name, gradient.dtype)
         return self._holding([dtype or self._seen[index] for index, dtype in enumerate(declared)])
+
+    def warn_of_rounding(self, gradients: Sequence[torch.Tensor | None], plan: BucketPlan) -> None:
+        """Warn of a gradient that has turned wider than the wire that the ranks agreed on."""
+        stage = plan.data[0]
+        if (
+            wire := stage.collective.hops[0].wire.dtype
+        ) != self._narrow or wire == self.reduce_dtype:
+            return
+        for param, gradient, index in zip(self._params, gradients, stage.members):
+            if index is not None and gradient is not None and gradient.dtype != wire:
+                warnings.warn(
+                    f"the gradient of {param.name} is {gradient.dtype}, but no rank's was at the "
+                    f"first reduction, so it is rounded to {wire} before it is sent. To send it "
+                    "whole, use ReducePolicy(algorithm='native').",
+                    stacklevel=1,
+                )
 
     def stored_dtype(self) -> torch.dtype:
         """For the `.grad` of a parameter whose `grad_dtype` is None: what stock would reduce in."""
@@ -79,16 +91,6 @@ class Precision:
             if (gradient := gradients[index]) is not None
             and gradient.dtype != self._computed[index]
         }
-        for axis in axes:
-            found = set().union(*gather(axis, found))
         self._seen.update((index, self._computed[index]) for index in indices)
-        for index, dtype in found:
+        for index, dtype in union(axes, found):
             self._seen[index] = torch.promote_types(self._seen[index], dtype)
-
-    def _warn(self, name: str, dtype: torch.dtype) -> None:
-        warnings.warn(
-            f"the gradient of {name} is {dtype}, but no rank's was at the first reduction, so it "
-            f"is rounded to {self._narrow} before it is sent. To send it whole, use "
-            "ReducePolicy(algorithm='native').",
-            stacklevel=1,
-        )

@@ -5,303 +5,272 @@ A group is reduced if its backward was entered, or if it holds unreduced gradien
 a whole model of zeros for each chunk.
 """
 
+import contextlib
 import functools
+import itertools
 import weakref
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 
-from shardsync_kernels import Slot
-
-from .._core import marks
-from .._core.agreement import agree
-from .._core.axis import Axis, ModelAxes
-from .._core.backward import current_node, failure, in_backward
-from .._core.bucket import Bucket
-from .._core.context import Context, Scratch
-from .._core.engine import Engine
-from .._core.entry import Entry
-from .._core.policy import ReducePolicy
-from .._core.ranges import stage
-from . import outputs, seam
-from .family import Family
-from .pipeline import Pipeline
-from .precision import Precision
+from .._plan import marks
+from .._plan.policy import ReducePolicy
+from .._reduce.bucket import Bucket
+from .._reduce.reducer import Reducer, State, failure
+from .._torch import autograd
+from .._torch.fsdp_group import ParamGroup, Settings, untyped
+from .._torch.pipelining import listen_to_calling_stage
+from . import outputs
+from .planner import Planner, agree_on_groups
+from .root import RootState
+from .schedule import Schedule
 
 
-class Reducer(Engine):
-    def __init__(self, group: seam.Group, policy: ReducePolicy) -> None:
-        super().__init__()
-        self.group, self.policy, self.params = group, policy, group.params()
-        self._shard, self._replicas = group.axes()
-        self._pipeline: Pipeline | None = None
-        self._planned_for: Any = None
-        self._plans = 0
-        self._agreed_on: Any = None
-        self._trainable = [False] * len(self.params)
-        self._entered = False
-        self._accumulated = any(param.holds_gradient() for param in self.params)
-        self._calls: list[weakref.ref[Any]] = []  # forward calls whose backward is still to come
-        self._forward_began = 0
-        self._output_type = "unknown"
+def reducer_of(group: ParamGroup) -> "FSDPReducer | None":
+    return group.hooks if isinstance(group.hooks, FSDPReducer) else None
+
+
+class FSDPReducer(Reducer):
+    """The hooks of one parameter group. It takes over from `previous`, which had another policy."""
+
+    def __init__(
+        self, group: ParamGroup, policy: ReducePolicy, previous: "FSDPReducer | None"
+    ) -> None:
+        super().__init__(policy)
+        self.group, self._planner = group, Planner(group, policy)
+        self._params = self._planner.params
+        self._schedule: Schedule | None = None
+        self._planned_for: tuple[list[bool], int] | None = None
+        # Which parameters were trainable in a backward whose gradients have not been sent, if any.
+        self._accumulated: list[bool] | None = None
+        self._calls: list[weakref.ref[Node]] = []  # forward calls whose backward is still to come
+        self._first_node, self._output_type = 0, "unknown"  # of the last forward
         self._watched_pass = -1
-        self._connected = False
-
-    def succeed(self, other: "Reducer") -> None:
-        """Carry on where the reducer with the previous policy stopped."""
-        self.stepper = other.stepper
-        self._accumulated, self._trainable = other._accumulated, other._trainable
-        self._entered = other._entered
+        if previous is not None:
+            self.writer, self.state = previous.writer, previous.state
+            self._accumulated = previous._accumulated
+        elif self._holds_gradients():
+            self._accumulated = self._trainable()
 
     @functools.cached_property
-    def _family(self) -> Family:
-        """Not before the first forward, when FSDP2 links its groups."""
-        return Family.of(self.group)
+    def _root(self) -> RootState:
+        return RootState.of(self.group)
 
     # Forward
 
     def before_forward(self) -> None:
-        self._forward_began = torch.autograd._get_sequence_nr()
-        if not in_backward():
+        self._first_node = autograd.next_node_number()
+        if not autograd.in_backward():
             self.check_idle()
-            self.group.settings()
-            if self._postponed and torch.is_grad_enabled():
-                self._accumulate(entered=True)
+            listen_to_calling_stage(self.group.key, self._around_stage_backward)
+            self.group.settings()  # refuses the setters that cannot be honoured
+            if self.state is State.POSTPONED and torch.is_grad_enabled():
+                self._accumulate()
                 self.group.restore_grad_dtypes()
-        if self._agreed_on is None:
-            self._agree(self._relatives())
-        if not self._connected and torch.is_grad_enabled():
-            for reducer in self._relatives():
-                reducer._connect()
+        if self._planner.agreed_on is None:
+            agree_on_groups(self._planners())
+        if not self._planner.connected and torch.is_grad_enabled():
+            with autograd.outside_functorch():
+                for planner in self._planners():
+                    planner.connect()
 
-    def note_inputs(self, inputs: Any) -> None:
+    def _planners(self) -> list[Planner]:
+        """Those of all reducers under the same root."""
+        return [each._planner for each in map(reducer_of, self.group.relatives()) if each]
+
+    def note_inputs(self, inputs: object) -> None:
         if torch.is_grad_enabled():
             nodes = (getattr(item, "grad_fn", None) for item, _ in outputs.walk(inputs, False))
             if (node := next(filter(self.group.owns, nodes), None)) is not None:
                 self._calls = [*(call for call in self._calls if call()), weakref.ref(node)]
 
-    def hidden_outputs(self, output: Any) -> list[torch.Tensor]:
+    def hidden_outputs(self, output: object) -> list[torch.Tensor]:
         self._output_type = type(output).__name__
         if isinstance(output, torch.Tensor) or not torch.is_grad_enabled():
             return []
-        if not any(param.trainable for param in self.params):
+        if not any(self._trainable()):
             return []
-        return outputs.hidden_tensors(output, self._forward_began, self.group.name)
+        return outputs.hidden_tensors(output, self._first_node, self.group.name)
 
     # Backward
 
     def before_backward(self) -> None:
-        self._entered = True
-        self._join_pass()
+        self._join_backward()
+        self.move_to(State.BACKWARD)
 
-    def after_backward(self, *_: Any) -> None:
+    def after_backward(self, *unused: object) -> None:
         """Takes the place of FSDP2's `post_backward`."""
-        node = current_node()
-        owned = self.group.owns(node)
-        self._entered |= owned
-        if in_backward():
-            self._join_pass()
+        node = autograd.current_node()
+        if autograd.in_backward():
+            self._join_backward()
+        if owned := self.group.owns(node):
+            self.move_to(State.BACKWARD)
         settings = self.group.settings()
-        with torch.set_grad_enabled(False), seam.untyped():
+        with torch.set_grad_enabled(False), untyped():
             self.group.end_backward()
             if owned and self._another_call_follows(node):
                 return
-            entered, self._entered = self._entered, False
-            syncs = settings.reduce and (settings.all_reduce or not self._only_replicated)
-            if not syncs:
-                self._accumulate(entered)
-            elif entered or self._owes(settings):
-                with stage("bucket", self.group.name):
+            entered = self.state is not State.IDLE
+            self.move_to(State.IDLE)
+            # With nothing to scatter, holding back the all-reduce is plain accumulation.
+            syncs = settings.reduce and (settings.all_reduce or not self._planner.only_replicated)
+            if not syncs and (entered or self._holds_gradients()):
+                self._accumulate()
+            elif syncs and (entered or self._owes_reduction(settings)):
+                with autograd.profiled("bucket", self.group.name):
                     self._reduce(settings)
             self.group.restore_grad_dtypes()
-            self.group.set_pending(not syncs or self.busy)
+            self.group.set_pending(not syncs or self.holds_partial_sums)
 
-    def end_backward(self) -> None:
-        """FSDP2's own last callback may have run early, or skipped this group, or not run."""
-        if self._entered or (not self._accumulated and self._holds_gradients()):
-            self._entered = True
+    def wait(self) -> None:
+        if self._schedule is not None:
+            self._schedule.wait()
+
+    @contextlib.contextmanager
+    def _around_stage_backward(self, kind: str) -> Iterator[None]:
+        """Refuse a split backward that would skip these parameters, as it does sharded ones."""
+        resharded = (
+            kind == "input" and self.group.hooks is self and self.group.resharded_after_forward
+        )
+        if resharded and any(self._trainable()):
+            raise RuntimeError(
+                f"shardsync: this schedule splits backward, and {self.group.name} has been "
+                "resharded since its forward, so torch would compute no gradient for its weights. "
+                "Pass reshard_after_forward=False for every module of the stage."
+            )
+        yield
+
+    def _join_backward(self) -> None:
+        root = self._root
+        if root.backward.failed:
+            raise failure()
+        if root.backward.enter():
+            root.passes += 1
+            if autograd.in_compiled_autograd():
+                raise NotImplementedError(
+                    "shardsync does not run under compiled autograd. Set "
+                    "torch._dynamo.config.compiled_autograd = False; torch.compile itself works."
+                )
+        root.create_graph |= torch.is_grad_enabled() and autograd.current_node() is not None
+        root.at_end[self._end_backward] = None
+
+    def _end_backward(self) -> None:
+        """Catch up: FSDP2's own last callback may have run early, or skipped this group."""
+        unnoticed = self._accumulated is None and self._holds_gradients()
+        if self.state is State.BACKWARD or unnoticed:
+            self.move_to(State.BACKWARD)
             if self.group.finalized_manually and self.group.sync[0]:
+                self.move_to(State.POSTPONED)
                 self.group.set_pending(True)
             else:
                 self.after_backward()
             self.group.rest()
         if self.group.last_backward:
-            self.settle()
-        elif self._pipeline is not None and not self.group.finalized_manually:
-            self._pipeline.decide()
+            self.wait()
+        elif self._schedule is not None and not self.group.finalized_manually:
+            self._schedule.resolve_unused()
 
-    def settle(self) -> None:
-        if self._pipeline is not None:
-            self._pipeline.settle()
-
-    def _join_pass(self) -> None:
-        if self._family.backward.enter():
-            _refuse_compiled_autograd()
-        self._family.create_graph |= torch.is_grad_enabled() and current_node() is not None
-        self._family.touched[self] = None
-
-    def _another_call_follows(self, node: Any) -> bool:
-        """Autograd sums a parameter's uses before it sets `.grad`: only the last call has any."""
+    def _another_call_follows(self, node: Node | None) -> bool:
+        """Whether backward will reach this group again. Only its last call has the gradients."""
         calls = [call for ref in self._calls if (call := ref()) is not None and call is not node]
         self._calls = [weakref.ref(call) for call in calls]
-        return any(map(torch._C._will_engine_execute_node, calls))
-
-    @property
-    def _postponed(self) -> bool:
-        """Whether the last backward's reduction is left to `finalize_backward`."""
-        return self._entered and self.group.finalized_manually
+        return any(map(autograd.will_run, calls))
 
     def _holds_gradients(self) -> bool:
-        return any(param.holds_gradient() for param in self.params)
+        return any(param.holds_gradient() for param in self._params)
 
-    def _owes(self, settings: seam.Settings) -> bool:
-        return self._accumulated or (self.busy and settings.all_reduce) or self._holds_gradients()
+    def _owes_reduction(self, settings: Settings) -> bool:
+        """Whether to reduce although backward did not enter this group, on this rank at least."""
+        return (
+            self._accumulated is not None
+            or (self.holds_partial_sums and settings.all_reduce)
+            or (settings.fill_unused and self.group.was_gathered)  # as stock does
+            or self._holds_gradients()
+        )
 
-    def _accumulate(self, entered: bool) -> None:
-        if entered or self._holds_gradients():
-            self._update_trainable()
-            self._accumulated = True
-            for param in self.params:
-                param.keep_gradient()
+    def _trainable(self) -> list[bool]:
+        """Which parameters to reduce. One frozen during an accumulation stays in until its end."""
+        now = [param.trainable for param in self._params]
+        before = self._planned_for[0] if self._planned_for and self.holds_partial_sums else None
+        for earlier in filter(None, (self._accumulated, before)):
+            now = [a or b for a, b in zip(now, earlier)]
+        return now
 
-    def _reduce(self, settings: seam.Settings) -> None:
-        self._update_trainable()
-        if any(self._trainable):
-            pipeline = self._plan()
-            pipeline.stepper = self.stepper
-            if pipeline.bucket.axis is self._shard:
-                self._shard.group = self.group.scatter_group()
-            if self.policy.watch:
-                self._start_watching(pipeline.bucket)
-            pipeline.reduce(self._accumulated, settings)
-        self._accumulated = False
+    def _accumulate(self) -> None:
+        self._accumulated = self._trainable()
+        for param in self._params:
+            param.keep_gradient()
 
-    def _start_watching(self, bucket: Bucket) -> None:
-        family = self._family
-        if self._watched_pass != family.passes and not self.busy:
-            bucket.watch = None
-        self._watched_pass = family.last_reducing_pass = family.passes
+    def _reduce(self, settings: Settings) -> None:
+        if any(trainable := self._trainable()):
+            schedule, root = self._plan(trainable), self._root
+            if (axis := schedule.bucket.spec.axis) is self._planner.shard:
+                axis.group = self.group.scatter_group()
+            if self._watched_pass != root.passes and not self.holds_partial_sums:
+                self.watched = []
+            self._watched_pass = root.last_reducing_pass = root.passes
+            watch = schedule.reduce(self._accumulated is not None, settings).watch
+            if watch is not None:
+                self.watched.append(([param.parameter for param in schedule.params], watch))
+        self._accumulated = None
 
-    # Planning
-
-    @property
-    def _only_replicated(self) -> bool:
-        """With nothing to scatter, holding back the all-reduce is plain accumulation."""
-        alone = self._shard is None or self._shard.size == 1
-        return alone and self._replicas is not None
-
-    def _update_trainable(self) -> None:
-        """A parameter that is frozen halfway through an accumulation stays in until its end."""
-        midway = self._accumulated or self.busy
-        now = [param.trainable for param in self.params]
-        self._trainable = [a or b for a, b in zip(now, self._trainable)] if midway else now
-
-    def _plan(self) -> Pipeline:
-        key = (self._trainable, marks.version)
-        if self._pipeline is not None and key == self._planned_for:
-            return self._pipeline
-        if self.busy:
+    def _plan(self, trainable: list[bool]) -> Schedule:
+        if self._schedule is not None and self._planned_for == (trainable, marks.version):
+            return self._schedule
+        if self.holds_partial_sums:
             raise RuntimeError(
                 f"the trainable or marked parameters of {self.group.name} changed while "
                 "set_requires_all_reduce(False) was holding gradients. Change them after a step."
             )
-        self.settle()
-        if self._describe() != self._agreed_on:
-            self._agree([self])
-        params = [param for param, kept in zip(self.params, self._trainable) if kept]
-        bucket = self._bucket(params, self._family.scratch, self._family.model_axes)
-        self._pipeline = Pipeline(self.group, self._family, bucket, params)
-        self._planned_for, self._plans = key, self._plans + 1
-        return self._pipeline
-
-    def _bucket(self, params: list[seam.Param], scratch: Scratch, model_axes: ModelAxes) -> Bucket:
-        entries = [self._entry(param, model_axes) for param in params]
-        precision = Precision(params)
-        context = Context(self.policy, scratch, f"{entries[0].name}/{self._plans}")
-        first, *second = self.data_axes()
-        bucket = Bucket(
-            context, entries, precision.reduce_dtype, first,
-            gathers=first is self._replicas, replicas=second[0] if second else None,
-        )  # fmt: skip
-        bucket.last_inputs = precision.expected()[0]
-        return bucket
-
-    def _connect(self) -> None:
-        """Make the communicators before activations fill the memory that they need."""
-        params = [param for param in self.params if param.sharded.requires_grad]
-        if params and not self._connected:
-            bucket = self._bucket(params, self._family.scratch, self._family.model_axes)
-            bucket.connect(Precision(params).expected())
-        self._connected = True
-
-    def _relatives(self) -> list["Reducer"]:
-        """The reducers under the same root."""
-        return [group.reducer for group in self.group.family() if group.reducer]
-
-    def _entry(self, param: seam.Param, model_axes: ModelAxes) -> Entry:
-        slot, marked = Slot(param.shape, param.dim, param.name), marks.marked_mesh(param.places)
-        return Entry(slot, param.sharded.dtype, param.placed, marked, model_axes)
-
-    def _describe(self) -> list[str]:
-        return [f"{self.policy} for {self.group.name}"] + [
-            f"{p.name} (shape {tuple(p.sharded.shape)}, placed {p.sharded.placements}, "  # type: ignore[attr-defined]
-            f"dtypes {p.sharded.dtype}, {p.compute_dtype}, {p.reduce_dtype}, "
-            f"requires_grad={p.sharded.requires_grad}, "
-            f"marked={marks.marked_mesh(p.places) is not None})"
-            for p in self.params
-        ]
-
-    def _agree(self, reducers: list["Reducer"]) -> None:
-        descriptions = [reducer._describe() for reducer in reducers]
-        axes = [axis for reducer in reducers for axis in reducer.data_axes()]
-        entries = [r._entry(p, self._family.model_axes) for r in reducers for p in r.params]
-        axes += [axis for entry in entries for axis in entry.model_axes]
-        agree(axes, [line for description in descriptions for line in description])
-        for reducer, description in zip(reducers, descriptions):
-            reducer._agreed_on = description
+        self.wait()
+        if self._planner.describe() != self._planner.agreed_on:
+            agree_on_groups([self._planner])
+        params = list(itertools.compress(self._params, trainable))
+        bucket = self._planner.bucket(params, self._root)
+        self._schedule = Schedule(self.group, bucket, params, self.writer)
+        self._planned_for = (trainable, marks.version)
+        return self._schedule
 
     # For the tools
 
-    def parameters(self) -> list[nn.Parameter]:
-        return [param.sharded for param in self.params]
+    @property
+    def holds_partial_sums(self) -> bool:
+        """Whether HSDP sums are waiting for their all-reduce."""
+        return self._schedule is not None and self._schedule.partial is not None
 
-    def data_axes(self) -> list[Axis]:
-        """Those with more than one rank, or failing that any one."""
-        axes = [axis for axis in (self._shard, self._replicas) if axis is not None]
-        return [axis for axis in axes if axis.size > 1] or axes[:1]
+    def parameters(self) -> list[nn.Parameter]:
+        return [param.parameter for param in self._params]
 
     def buckets(self) -> list[tuple[Bucket, list[nn.Parameter]]]:
-        if self._pipeline is not None:
-            return [(self._pipeline.bucket, [param.sharded for param in self._pipeline.params])]
-        if not (params := [param for param in self.params if param.sharded.requires_grad]):
+        params = self._schedule.params if self._schedule else self._planner.trainable()
+        if not params:
             return []
-        device = self.group.device
-        bucket = self._bucket(params, Scratch(device), ModelAxes(device))
-        return [(bucket, [param.sharded for param in params])]
-
-    @property
-    def busy(self) -> bool:
-        """Whether HSDP sums are waiting for their all-reduce."""
-        return self._pipeline is not None and self._pipeline.carry is not None
+        bucket = self._schedule.bucket if self._schedule else self._planner.bucket(params, None)
+        return [(bucket, [param.parameter for param in params])]
 
     def check_idle(self) -> None:
-        if self._agreed_on is None:
+        """Raise if the last backward left gradients that it should have reduced."""
+        if self._planner.agreed_on is None:
             return
-        self._family.backward.check()
-        if self.group.backward_unfinished():
+        if self._root.backward.failed or (
+            not autograd.in_backward() and self.group.backward_unfinished()
+        ):
             raise failure()
-        expected = self._accumulated or self._postponed or not self.group.sync[0]
-        if not expected and self._holds_gradients():
+        held_back = self._accumulated is not None or self.state is State.POSTPONED
+        if not held_back and self.group.sync[0] and self._holds_gradients():
             raise RuntimeError(
                 f"{self.group.name} holds gradients that were never reduced, because backward did "
                 f"not pass through its output (a {self._output_type}). Compute the loss from "
                 "tensors that it returns, then call shardsync.reset(model)."
             )
 
-    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, stepped: Mapping[int, nn.Parameter]) -> None:
+        if not any(id(param.parameter) in stepped for param in self._params):
+            return
         self.check_idle()
-        if self.group.finalized_manually and self.stepper is None:
+        if self.group.finalized_manually and self.writer.stepper is None:
             raise RuntimeError(
                 f"the gradients of {self.group.name} are not ready, because manual backward "
                 "finalization is on. Call finalize_backward() on the root module before the "
@@ -309,27 +278,17 @@ class Reducer(Engine):
             )
 
     def reset(self) -> None:
-        self._entered = self._accumulated = False
-        self._calls = []
-        for param in self.params:
+        self.move_to(State.IDLE)
+        self._accumulated, self._calls = None, []
+        for param in self._params:
             param.drop_gradient()
-        if self._pipeline is not None:
-            self._pipeline.forget()
-        if self._agreed_on is not None:
-            self._family.backward.reset()
-            self._family.forget()
-            self.settle()
+        if self._schedule is not None:
+            self._schedule.forget()
+        if self._planner.agreed_on is not None:
+            self._root.backward.reset()
+            self._root.forget_backward()
+            self.wait()
 
-    def watched(self) -> list[tuple[nn.Parameter, bool]]:
-        recent = (
-            self._agreed_on is not None and self._watched_pass == self._family.last_reducing_pass
-        )
-        return super().watched() if recent else []
-
-
-def _refuse_compiled_autograd() -> None:
-    if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
-        raise NotImplementedError(
-            "shardsync does not run under compiled autograd. Set "
-            "torch._dynamo.config.compiled_autograd = False; torch.compile itself works."
-        )
+    def nonfinite(self) -> list[nn.Parameter]:
+        recent = self.watched and self._watched_pass == self._root.last_reducing_pass
+        return super().nonfinite() if recent else []

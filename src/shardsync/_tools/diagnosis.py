@@ -1,113 +1,160 @@
 """`check_replicas` and `find_nonfinite`."""
 
 import collections
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._core import capture
-from . import census
-from .engines import engines_of, names_of
+from .._torch import capture
+from .._torch.tensors import local_of
+from .ownership import Line, Ownership, ReplicatedOver
+from .reducers import names_of, reducers_of
 
+_T = TypeVar("_T")
 _MAX_LISTED = 8
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_CHUNK = 2**20
+
+_Axes = tuple[tuple[str, int], ...]  # each as its name and its lowest rank
 
 
-class _Report(NamedTuple):
-    axes: list[tuple[str, int]]
-    sums: dict[tuple[str, str], tuple[int, int | None]]  # (kind, name): (shard, checksum)
-    spread: dict[str, tuple[str, ...]]  # the axes over which something keeps each parameter equal
+class _Copy(NamedTuple):
+    """One rank's part of a parameter or of its gradient."""
+
+    shard: int
+    checksum: tuple[int, ...] | None
+    span: _Axes
+    reduced_over: _Axes
 
 
-def check_replicas(model: nn.Module) -> None:
+def check_replicas(model: nn.Module, *, replicated_over: ReplicatedOver | None = None) -> None:
     """Raise on every rank if parameters or gradients that should be equal across ranks are not.
 
     Every rank of the job must call it, between steps or after a backward that syncs. It reads every
     parameter and gradient once, and synchronises the host.
+
+    Args:
+        model: This rank's model, or its pipeline stage.
+        replicated_over: As for `clip_grad_norm_`.
+
+    Raises:
+        RuntimeError: Naming what differs, over which mesh axis, and the likely cure.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     capture.refuse("check_replicas", "Call it after the replay.")
-    reports: list[_Report] = census.everyones(_report(model))
-    holders = collections.defaultdict(dict)  # type: ignore[var-annotated]
-    for rank, (stage, report) in enumerate(zip(census.stages([r.axes for r in reports]), reports)):
-        for (kind, name), (shard, value) in report.sums.items():
-            holders[stage, kind, name, shard][rank] = value
-    problems = {
-        (kind, name): _describe(kind, name, values, reports)
-        for (_, kind, name, _), values in holders.items()
-        if len(set(values.values())) > 1
-    }
-    if problems:
-        lines = list(problems.values())
+    copies: dict[tuple[str, str], dict[int, _Copy]] = collections.defaultdict(dict)
+    for rank, report in enumerate(_from_everyone(_report(model, replicated_over))):
+        for key, copy in report.items():
+            copies[key][rank] = copy
+    lines = [line for key, by_rank in copies.items() if (line := _difference(*key, by_rank))]
+    if lines:
         more = [f"and {len(lines) - _MAX_LISTED} more"] if len(lines) > _MAX_LISTED else []
         raise RuntimeError("\n- ".join(["replicas differ:", *lines[:_MAX_LISTED], *more]))
 
 
 def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
-    """The global ranks that sent an inf or NaN in the last backward, by parameter name.
+    """The global ranks that sent an inf or NaN in `model`'s last backward, by parameter name.
 
-    Needs `ReducePolicy(watch=True)`. Every rank of the job must call it; all get one answer.
+    Every rank of the job must call it; all get one answer.
+
+    Raises:
+        ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`.
     """
-    engines = engines_of(model, "find_nonfinite")
-    if not all(engine.policy.watch for engine in engines):
+    reducers = reducers_of(model, "find_nonfinite")
+    if not all(reducer.policy.watch for reducer in reducers):
         raise ValueError(
             "find_nonfinite needs reduce=shardsync.ReducePolicy(watch=True) on the whole model, "
             "from before the backward. shardsync.attach and replicate can change the policy."
         )
     capture.refuse("find_nonfinite", "Call it after the replay.")
     names = names_of(model)
-    noted = {id(parameter) for engine in engines for parameter, bad in engine.watched() if bad}
+    noted = {id(parameter) for reducer in reducers for parameter in reducer.nonfinite()}
     found: dict[str, list[int]] = {}
-    for rank, theirs in enumerate(census.everyones([n for i, n in names.items() if i in noted])):
+    for rank, theirs in enumerate(_from_everyone([n for i, n in names.items() if i in noted])):
         for name in theirs:
             found.setdefault(name, []).append(rank)
     return found
 
 
-def _report(model: nn.Module) -> _Report:
-    held = census.holdings([model])
-    report = _Report(census.axes_of([model], held), {}, {})
-    reduced_over = census.reducing_axes(model)
-    for name, parameter, _, shard in held:
-        report.sums["parameter", name] = shard, census.checksum(parameter)
-        gradient = parameter.grad
+def _from_everyone(value: _T) -> list[_T]:
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _report(model: nn.Module, stated: ReplicatedOver | None) -> dict[tuple[str, str], _Copy]:
+    def brief(lines: Sequence[Line]) -> _Axes:
+        return tuple((name, min(ranks)) for name, ranks in lines)
+
+    report = {}
+    for name, parameter, _, shard, span, reduced_over, _ in Ownership([model], stated).holdings:
+        gradient, axes = parameter.grad, (brief(span), brief(reduced_over))
+        report["parameter", name] = _Copy(shard, _checksum(parameter), *axes)
         # A gradient that is still Partial is meant to differ.
         if not isinstance(gradient, DTensor) or gradient.placements == parameter.placements:  # type: ignore[attr-defined]
-            report.sums["gradient", name] = shard, census.checksum(gradient)
-        own = parameter.device_mesh.mesh_dim_names if isinstance(parameter, DTensor) else None
-        report.spread[name] = (*(own or ()), *reduced_over.get(id(parameter), ()))
+            report["gradient", name] = _Copy(shard, _checksum(gradient), *axes)
     return report
 
 
-def _describe(
-    kind: str, name: str, values: dict[int, int | None], reports: Sequence[_Report]
-) -> str:
-    by_line = collections.defaultdict(list)
-    for rank in values:
-        for line in reports[rank].axes:
-            by_line[line].append(rank)
-    differing = [item for item in by_line.items() if len({values[rank] for rank in item[1]}) > 1]
-    (axis, _), ranks = differing[0] if differing else (("several axes", 0), list(values))
-    sides = collections.defaultdict(list)
-    for rank in ranks:
-        sides[values[rank]].append(rank)
-    spread = reports[ranks[0]].spread[name]
-    if not spread:
-        cure = "Nothing reduces its gradient: call shardsync.replicate(model) to take it in."
-    elif axis not in spread:
-        cure = (
-            f"Nothing reduces it over {axis!r}. If each rank there sees only its own slice, call "
-            f"shardsync.mark_partial(module, mesh[{axis!r}]); else give those ranks the same "
+def _checksum(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
+    """Of the local bits. Weights are odd and differ by position, so any one flip changes it.
+
+    Words have at most 32 bits: in a wider one, an even number of flipped top bits would cancel.
+    """
+    if tensor is None:
+        return None
+    if (tensor := local_of(tensor).detach()).is_sparse:
+        parts = tensor.coalesce().indices(), tensor.coalesce().values()
+        return tuple(value for part in parts for value in _checksum(part) or ())
+    flat = tensor.resolve_conj().contiguous().view(-1)
+    flat = flat.view(_INTEGERS[min(flat.itemsize, 4)]) if flat.numel() else flat
+    total = flat.new_zeros((), dtype=torch.int64)
+    for start in range(0, len(flat), _CHUNK):
+        words = flat[start : start + _CHUNK].long()
+        weights = (
+            torch.arange(start + 1, start + len(words) + 1, device=flat.device) * 0x2545F4914F6CDD1D
+        )
+        total += (words * (weights ^ weights >> 29 | 1)).sum()
+    return int(total), tensor.numel()
+
+
+def _difference(kind: str, name: str, copies: Mapping[int, _Copy]) -> str | None:
+    """A line for the first axis on which ranks that hold the same shard differ."""
+    by_line: dict[tuple[tuple[str, int], int], dict[object, list[int]]] = collections.defaultdict(
+        dict
+    )
+    for rank, copy in copies.items():
+        for line in copy.span:
+            by_line[line, copy.shard].setdefault(copy.checksum, []).append(rank)
+    for (line, _), sides in by_line.items():
+        if len(sides) > 1:
+            reduced_over = copies[next(iter(sides.values()))[0]].reduced_over
+            between, cure = " vs ".join(map(str, sides.values())), _cure(kind, line, reduced_over)
+            return f"{kind} {name} differs across mesh axis {line[0]!r}, ranks {between}. {cure}"
+    return None
+
+
+def _cure(kind: str, line: tuple[str, int], reduced_over: _Axes) -> str:
+    if not reduced_over:
+        return (
+            "Nothing reduces its gradient: call shardsync.replicate(model) to take it in, or if "
+            "each rank has its own, say so with replicated_over=."
+        )
+    if line not in reduced_over:
+        return (
+            f"Nothing reduces it over {line[0]!r}. If each rank there sees only a slice, call "
+            f"shardsync.mark_partial(module, mesh[{line[0]!r}]); else give those ranks the same "
             "initial values, inputs and dropout seed."
         )
-    elif kind == "gradient":
-        cure = "Check after a backward that syncs, and look for code that edits .grad on one rank."
-    else:
-        cure = (
-            "Look for initial values or an update that differ by rank, or a memory fault, "
-            "and reload a checkpoint."
-        )
-    between = " vs ".join(map(str, sides.values()))
-    return f"{kind} {name} differs across mesh axis {axis!r}, ranks {between}. {cure}"
+    if kind == "gradient":
+        return "Check after a backward that syncs, and look for code that edits .grad on one rank."
+    return (
+        "Look for initial values or an update that differ by rank, or a memory fault, "
+        "and reload a checkpoint."
+    )

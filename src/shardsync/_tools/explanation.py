@@ -7,23 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import Replicate, Shard
 
-from shardsync_kernels import twin
-
-from .._core.axis import Axis
-from .._core.bucket import Bucket
-from .._core.collectives import Collective
-from .._core.collectives.native import native_bytes
-from .._core.engine import Engine
-from .._core.entry import Entry
-from .._core.placement import resolve
-from .._ddp.replica import Replica
-from .engines import engines_of, names_of
+from .._ddp.reducer import DDPReducer
+from .._plan.axis import Axis
+from .._plan.collective import CollectivePlan, native_bytes
+from .._plan.placement import resolve
+from .._plan.spec import GradSpec, Placements
+from .._plan.topology import Op
+from .._reduce.bucket import Bucket
+from .reducers import names_of, reducers_of
 
 
 @dataclass(frozen=True)
-class ParameterPlan:
+class ParameterReport:
+    """How one gradient reaches its parameter's placement."""
+
     name: str
     gradient: str  # its placement on the model-parallel mesh, as last seen
     parameter: str
@@ -45,17 +44,19 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class BucketPlan:
-    parameters: tuple[ParameterPlan, ...]
+class BucketReport:
+    """One bucket: its parameters, its collectives in order, and the name of its kernels."""
+
+    parameters: tuple[ParameterReport, ...]
     transfers: tuple[Transfer, ...]
     kernels: str
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Report:
     """What one backward does on this rank. Prints as a table."""
 
-    buckets: tuple[BucketPlan, ...]
+    buckets: tuple[BucketReport, ...]
 
     @property
     def bytes(self) -> int:
@@ -69,96 +70,115 @@ class Plan:
         return _render(self)
 
 
-def explain(model: nn.Module) -> Plan:
+def explain(model: nn.Module) -> Report:
     """The plan for `model`'s gradients on this rank. It communicates nothing.
 
     Call it after a backward: until then gradients' placements and the ranks' hosts are unknown.
+
+    Raises:
+        ValueError: If shardsync reduces nothing in `model`.
     """
-    engines, names = engines_of(model, "explain"), names_of(model)
-    plans = []
-    for engine in engines:
-        for bucket, parameters in engine.buckets():
-            found = [names.get(id(p), entry.name) for p, entry in zip(parameters, bucket.entries)]
-            plans.append(_bucket_plan(engine, bucket, found))
-        for member in engine.plan.sparse if isinstance(engine, Replica) else ():
-            slow = "sparse: sent after backward, and its size varies"
-            row = ParameterPlan(names[id(member.parameter)], "", "", "none", slow)
-            plans.append(BucketPlan((row,), (), "torch"))
-    return Plan(tuple(plans))
+    names, found = names_of(model), []
+    for reducer in reducers_of(model, "explain"):
+        ddp = reducer if isinstance(reducer, DDPReducer) else None
+        hook = ddp.protocol.comm_hook if ddp else None
+        sparse = [bucket for _, bucket in ddp.planner.buckets.sparse] if ddp else []
+        for bucket, parameters in reducer.buckets():
+            labels = [names.get(id(p), grad.name) for p, grad in zip(parameters, bucket.spec.grads)]
+            if bucket in sparse:
+                slow = "sparse: sent after backward, and its size varies"
+                found.append(
+                    BucketReport((ParameterReport(labels[0], "", "", "none", slow),), (), "torch")
+                )
+            else:
+                found.append(_bucket_report(bucket, labels, hook.name if hook else None))
+    return Report(tuple(found))
 
 
-def _bucket_plan(engine: Engine, bucket: Bucket, names: Sequence[str]) -> BucketPlan:
-    fused = bucket.context.kernels is not twin
-    rows = [_parameter_plan(e, name, bucket, fused) for e, name in zip(bucket.entries, names)]
-    stock = _stock_bytes(bucket)
+def _bucket_report(bucket: Bucket, names: Sequence[str], hook: str | None) -> BucketReport:
+    plan, stock = bucket.plan(bucket.inputs), _stock_bytes(bucket)
 
-    def transfer(collective: Collective, kind: str) -> Transfer:
-        axis, wires = collective.axis, dict.fromkeys(map(str, collective.wires()))
+    def transfer(collective: CollectivePlan, op: Op) -> Transfer:
+        axis, wires = collective.request.axis, dict.fromkeys(map(str, collective.wires))
         return Transfer(
-            axis.name, kind, *collective.choice, ", then ".join(wires),
-            collective.bytes_sent(), stock.pop((axis, kind), 0),
+            axis.name, op, *collective.choice, ", then ".join(wires),
+            collective.bytes_sent, stock.pop((axis, op), 0),
         )  # fmt: skip
 
-    parts = bucket.first(bucket.last_inputs).parts()
-    first, *others = (transfer(part, _kind(bucket.gathers)) for part in parts)
-    transfers = [transfer(collective, _kind(False)) for collective in bucket.early.last_used]
-    transfers += [first, *others]
-    transfers += [transfer(stage.collective, _kind(True)) for stage in bucket.later]
-    if isinstance(engine, Replica) and engine.hook is not None:
+    transfers = [transfer(collective, "reduce-scatter") for collective in bucket.tp_scatters]
+    transfers += [transfer(stage.collective, plan.spec.op) for stage in plan.data]
+    transfers += [transfer(stage.collective, "all-reduce") for stage in plan.later]
+    if hook is not None:
         reason = "bytes are up to the hook, and not counted"
-        transfers = [Transfer(first.axis, first.collective, engine.hook.name, reason, "", 0, 0)]
-    return BucketPlan(tuple(rows), tuple(transfers), "triton" if fused else "torch")
+        transfers = [Transfer(plan.spec.axis.name, "all-reduce", hook, reason, "", 0, 0)]
+    rows = [_parameter_report(bucket, index, name) for index, name in enumerate(names)]
+    return BucketReport(tuple(rows), tuple(transfers), bucket.resources.kernels.name)
 
 
-def _kind(gathers: bool) -> str:
-    return "all-reduce" if gathers else "reduce-scatter"
-
-
-def _parameter_plan(entry: Entry, name: str, bucket: Bucket, fused: bool) -> ParameterPlan:
-    gradient, parameter, step = entry.describe_route()
-    slow = None
-    shard = entry.slot.shard_shape(bucket.axis.size, 0)
+def _parameter_report(bucket: Bucket, index: int, name: str) -> ParameterReport:
+    grad, kernels, slow = bucket.spec.grads[index], bucket.resources.kernels, None
+    gradient, parameter, step = _route(grad, bucket.placements.get(index))
+    shard = grad.slot.shard_shape(bucket.spec.axis.size, 0)
     if "redistribute" in step:
         slow = "DTensor redistributes it alone, on the compute stream; its bytes are not counted"
-    elif fused and (entry.dtype.itemsize > 4 or entry.dtype.is_complex):
-        slow = f"{entry.dtype} takes torch operations"
-    elif fused and entry.slot.dim is not None and math.prod(shard[entry.slot.dim :]) % 8:
+    elif not kernels.supports(grad.dtype):
+        slow = f"{grad.dtype} takes torch operations"
+    elif (
+        kernels.name == "triton"
+        and grad.slot.dim is not None
+        and math.prod(shard[grad.slot.dim :]) % 8
+    ):
         slow = "its shards are not 16-byte aligned" if math.prod(shard) > 2048 else None
-    return ParameterPlan(name, gradient, parameter, step, slow)
+    return ParameterReport(name, gradient, parameter, step, slow)
 
 
-def _stock_bytes(bucket: Bucket) -> dict[tuple[Axis, str], int]:
+def _route(grad: GradSpec, seen: Placements | None) -> tuple[str, str, str]:
+    """The gradient's placement, the parameter's, and the step between them."""
+    if grad.placed is None:
+        return ("Partial (marked)", "plain", "all-reduce") if grad.marked else ("", "", "none")
+    steps = [] if seen is None else [str(grad.route(seen).route)]
+    taken = [step for step in steps if step != "none"] + ["all-reduce"] * bool(grad.summed_over)
+    have = "not seen yet" if seen is None else _spell(seen)
+    return have, _spell(grad.placed.placements), " + ".join(taken) or "none"
+
+
+def _spell(placements: Placements) -> str:
+    return ", ".join(
+        f"Shard({p.dim})" if type(p) is Shard else "Replicate" if p == Replicate() else repr(p)
+        for p in placements
+    )
+
+
+def _stock_bytes(bucket: Bucket) -> dict[tuple[Axis, Op], int]:
     """Calculated for rings: one for each data axis, and one for each Partial gradient."""
-    totals: dict[tuple[Axis, str], int] = {}
+    spec, (wire, wider) = bucket.spec, bucket.inputs
+    totals: dict[tuple[Axis, Op], int] = {}
 
-    def add(axis: Axis, nbytes: int, gathers: bool) -> None:
-        key = axis, _kind(gathers)
-        totals[key] = totals.get(key, 0) + native_bytes(nbytes, axis.size, gathers, axis.backend)
+    def add(axis: Axis, op: Op, nbytes: int) -> None:
+        totals[axis, op] = totals.get((axis, op), 0) + native_bytes(nbytes, axis, op)
 
-    world = 1 if bucket.gathers else bucket.axis.size
-    shards = sum(math.prod(entry.slot.shard_shape(world, 0)) for entry in bucket.entries)
-    add(bucket.axis, shards * world * bucket.reduce_dtype.itemsize, bucket.gathers)
-    if bucket.replicas is not None:
-        add(bucket.replicas, shards * bucket.reduce_dtype.itemsize, True)
-    wire, wider = bucket.last_inputs
-    for index, entry in enumerate(bucket.entries):
-        if entry.placed is None or entry.last_seen is None:
-            continue
-        seen: Sequence[Placement] = entry.last_seen
-        mesh, wanted, _, data_axes = entry.placed
+    world = 1 if spec.op == "all-reduce" else spec.axis.size
+    shards = sum(math.prod(grad.slot.shard_shape(world, 0)) for grad in spec.grads)
+    add(spec.axis, spec.op, shards * world * spec.reduce_dtype.itemsize)
+    if spec.replicas is not None:
+        add(spec.replicas, "all-reduce", shards * spec.reduce_dtype.itemsize)
+    for index, seen in bucket.placements.items():
+        grad, dtype = spec.grads[index], spec.reduce_dtype if index in wider else wire
+        assert grad.placed is not None
+        nbytes, (mesh, wanted, _, data_axes) = (
+            math.prod(grad.slot.shape) * dtype.itemsize,
+            grad.placed,
+        )
         for kind, dim, _ in resolve(seen, wanted, mesh.shape, data_axes).steps:
-            nbytes = (
-                math.prod(entry.slot.shape)
-                * (bucket.reduce_dtype if index in wider else wire).itemsize
-            )
-            if kind != "slice":
-                gathers, axis = kind == "all_reduce", entry.axes[dim]
-                add(axis, nbytes if gathers else nbytes * axis.size, gathers)
+            if kind == "all_reduce":
+                add(grad.axes[dim], "all-reduce", nbytes)
+            elif kind == "reduce_scatter":
+                add(grad.axes[dim], "reduce-scatter", nbytes * grad.axes[dim].size)
     return totals
 
 
-def _render(plan: Plan) -> str:
-    alike: dict[BucketPlan, list[BucketPlan]] = {}
+def _render(plan: Report) -> str:
+    alike: dict[BucketReport, list[BucketReport]] = {}
     for bucket in plan.buckets:
         rows = [dataclasses.replace(p, name=_starred(p.name)) for p in bucket.parameters]
         alike.setdefault(dataclasses.replace(bucket, parameters=tuple(rows)), []).append(bucket)
@@ -185,7 +205,7 @@ def _starred(name: str) -> str:
     return re.sub(r"(^|\.)\d+\.", r"\1*.", name, count=1)
 
 
-def _rows(bucket: BucketPlan) -> list[tuple[str, ...]]:
+def _rows(bucket: BucketReport) -> list[tuple[str, ...]]:
     """One row for all the parameters that are treated alike."""
     alike: dict[tuple[str, ...], dict[str, None]] = {}
     for p in bucket.parameters:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._core.backward import BackwardPass, in_backward
-from .engines import engines_of, names_of
+from .._torch.autograd import BackwardPass, in_backward
+from .reducers import names_of, reducers_of
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
@@ -20,20 +20,24 @@ def step_in_backward(
     Returns `optimizer_class(model.parameters(), **kwargs)`, for schedulers and checkpoints. Pass
     `params=` for parameter groups. Every backward outside `no_sync` is one step, so there is no
     need to call `step` or `zero_grad`.
+
+    Raises:
+        ValueError: If shardsync does not reduce a trainable parameter, or for LBFGS.
+        RuntimeError: If `model` is already stepped in backward.
     """
-    engines = engines_of(model, "step_in_backward")
+    reducers = reducers_of(model, "step_in_backward")
     if not callable(optimizer_class):
         raise TypeError(
             f"optimizer_class must be a class such as torch.optim.Adam, not {optimizer_class!r}"
         )
-    if any(engine.stepper is not None for engine in engines):
+    if any(reducer.writer.stepper is not None for reducer in reducers):
         raise RuntimeError("model is already stepped in backward")
     optimizer = optimizer_class(kwargs.pop("params", model.parameters()), **kwargs)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("optimizer_class: LBFGS needs all gradients at once. Step it afterwards.")
 
     names = names_of(model)
-    managed = {id(parameter) for engine in engines for parameter in engine.parameters()}
+    managed = {id(parameter) for reducer in reducers for parameter in reducer.parameters()}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.requires_grad and id(parameter) not in managed:
@@ -44,29 +48,36 @@ def step_in_backward(
                 )
     stepper = _Stepper(optimizer, names)
     model.register_forward_pre_hook(_NewStep(stepper))
-    for engine in engines:
-        engine.stepper = stepper
+    for reducer in reducers:
+        reducer.writer.stepper = stepper
     return optimizer
 
 
 class _Stepper:
-    """A step lasts from one call of the model to the next, or if it is never called, a backward."""
+    """Steps `optimizer` in parts.
+
+    A step lasts from one call of the model to the next, or if it is never called, for a backward.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
         self._optimizer, self._names = optimizer, names
         self._admitted: set[int] = set()
         self._backward = BackwardPass(self._end_backward)
-        self.follows_forward = False
-        self._index: dict[int, int] = {}
-        self._indexed: list[int] = []
+        self.called = False  # the model, since the last backward ended
+        self._follows_forward = False
+        self._group_of: dict[int, int] | None = None  # by a parameter's `id`, for one backward
 
     def begin_step(self) -> None:
         self._admitted.clear()
         self._backward.reset()
+        self._group_of = None
 
     def admit(self, parameters: Sequence[nn.Parameter]) -> None:
-        if in_backward():
-            self._backward.enter()
+        if not in_backward() or self._backward.enter():
+            self._group_of = None
+            if self.called:
+                self._admitted.clear()
+                self._follows_forward = True
         for parameter in parameters:
             if id(parameter) not in self._names:
                 raise RuntimeError(
@@ -86,38 +97,41 @@ class _Stepper:
     def step(self, parameters: Sequence[nn.Parameter]) -> None:
         """The optimiser's own `step`, with its groups narrowed to these parameters meanwhile."""
         groups = self._optimizer.param_groups
-        everything = [group["params"] for group in groups]
-        if self._indexed != (sizes := [len(params) for params in everything]):
-            self._index = {id(p): i for i, params in enumerate(everything) for p in params}
-            self._indexed = sizes
-        ready = [parameter for parameter in parameters if id(parameter) in self._index]
-        if not ready:
-            return
+        if self._group_of is None or not in_backward():
+            self._group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
+        ready = [parameter for parameter in parameters if id(parameter) in self._group_of]
+        narrowed: dict[int, list[nn.Parameter]] = {}
+        for parameter in ready:
+            narrowed.setdefault(self._group_of[id(parameter)], []).append(parameter)
+        everything = {number: groups[number]["params"] for number in narrowed}
         try:
-            for number, group in enumerate(groups):
-                group["params"] = [p for p in ready if self._index[id(p)] == number]
-            self._optimizer.step()
+            self._optimizer.param_groups = [groups[number] for number in sorted(narrowed)]
+            for number, params in narrowed.items():
+                groups[number]["params"] = params
+            if ready:
+                self._optimizer.step()
         finally:
-            for group, params in zip(groups, everything):
-                group["params"] = params
+            self._optimizer.param_groups = groups
+            for number, params in everything.items():
+                groups[number]["params"] = params
         for parameter in ready:
             parameter.grad = None
 
     def _end_backward(self) -> None:
-        if not self.follows_forward:
+        self.called = False  # a checkpoint may have called it again
+        if not self._follows_forward:
             self._admitted.clear()
 
 
 class _NewStep:
+    """Tells the stepper of each forward. Only a flag is set, so that `torch.compile` can follow."""
+
     def __init__(self, stepper: _Stepper | None = None) -> None:
         self._stepper = stepper
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or self._stepper is None or in_backward():
-            return
-        if torch.is_grad_enabled():
-            self._stepper.follows_forward = True
-            self._stepper.begin_step()
+    def __call__(self, module: nn.Module, args: object) -> None:
+        if self._stepper is not None and torch.is_grad_enabled():
+            self._stepper.called = True
 
     def __reduce__(self) -> Any:
         return _NewStep, ()  # a copy of the model is not stepped

@@ -1,0 +1,97 @@
+"""The kernels as torch operations. They run on any device and take any float or complex dtype."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import codec
+from ..layout import Layout, index_table
+from ..wire import Wire
+from . import arrange, sums
+
+
+class TorchKernels:
+    """Implements `Kernels`, which documents the methods."""
+
+    name = "torch"
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        return True
+
+    def pack(
+        self,
+        layout: Layout,
+        tensors: Sequence[torch.Tensor | None],
+        out: torch.Tensor,
+        wire: Wire,
+        *,
+        scale: float = 1.0,
+        order: tuple[int, ...] | None = None,
+        key: torch.Tensor | None = None,
+        watch: torch.Tensor | None = None,
+    ) -> None:
+        layout.check(tensors)
+        staged = scale != 1 or wire.narrow or order is not None
+        rows = out.new_empty((layout.world, layout.size), dtype=wire.sum_dtype) if staged else out
+        arrange.fill_rows(layout, tensors, rows)
+        if staged:
+            if order is not None:
+                rows = rows.index_select(0, index_table(layout, order, out.device))
+            codec.encode(rows if scale == 1 else rows.mul_(scale), out, wire, key)
+        if watch is not None:
+            slots = (rows if wire.narrow else out).split(layout.spans, dim=1)
+            watch |= torch.stack([holds_nonfinite(slot) for slot in slots])
+
+    def reduce(
+        self,
+        layout: Layout,
+        sources: Sequence[torch.Tensor],
+        wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        *,
+        rank: int = 0,
+        divisor: float = 1.0,
+    ) -> None:
+        layout.check(targets, rank)
+        rows = _decoded(sources, wire)
+        if len(rows) == 1 and divisor == 1:
+            arrange.fill_targets(layout, rows[0], targets, accumulate, rank)
+        elif rows[0].is_cpu and layout.size > sums.CPU_PIECE * max(1, len(targets) / 8):
+            # Large targets are summed into directly, which saves a pass and a spare row.
+            for offset, target, add in zip(layout.offsets, targets, accumulate):
+                parts = [row[offset : offset + target.numel()] for row in rows]
+                sums.sum_into(target.view(-1), parts, divisor, add)
+        else:
+            total = torch.empty_like(rows[0], dtype=wire.sum_dtype)
+            sums.sum_into(total, rows, divisor)
+            arrange.fill_targets(layout, total, targets, accumulate, rank)
+
+    def relay(
+        self,
+        sources: Sequence[torch.Tensor],
+        wire: Wire,
+        out: torch.Tensor,
+        out_wire: Wire,
+        *,
+        divisor: float = 1.0,
+        key: torch.Tensor | None = None,
+    ) -> None:
+        rows = _decoded(sources, wire)
+        if out_wire.narrow:
+            total = torch.empty_like(rows[0], dtype=wire.sum_dtype)
+            sums.sum_into(total, rows, divisor)
+            codec.encode(total, out, out_wire, key)
+        else:
+            sums.sum_into(out.view(-1), rows, divisor)
+
+
+def holds_nonfinite(tensor: torch.Tensor) -> torch.Tensor:
+    """A 0-dim bool, from one pass and with no host synchronisation."""
+    if tensor.numel() == 0 or tensor.is_complex():
+        return ~tensor.isfinite().all()
+    return ~torch.stack(tensor.aminmax()).isfinite().all()
+
+
+def _decoded(sources: Sequence[torch.Tensor], wire: Wire) -> list[torch.Tensor]:
+    return [codec.decode(row, wire) for source in sources for row in source.unbind()]

@@ -1,0 +1,140 @@
+"""The host's side of a launch: tile sizes, cached tables and tensor addresses.
+
+Shapes never change, so they are uploaded once. Addresses change every step, so they travel as
+kernel arguments, which needs no copy to the device.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.compiler import CompiledKernel
+
+from ..layout import Layout, per_layout
+from ..wire import Wire
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+KINDS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # 0 is a missing tensor
+MAX_ROWS = 65_535  # CUDA's limit on a grid's second dimension
+GROUP = 16  # addresses are padded to a multiple of this, so that few lengths are ever compiled
+
+# An address travels in a word that is odd and needs 64 bits, so Triton specialises all words alike:
+# bit 62 and bit 0 are set, bit 1 means accumulate, bits 2-3 are the kind, the rest the address.
+_MISSING = 1 << 62 | 1
+_TAGS = {dtype: _MISSING | kind << 2 for dtype, kind in KINDS.items()}
+
+
+@dataclass
+class Tuning:
+    """Launch parameters. `benchmarks/kernels.py --sweep` tries others."""
+
+    block: int = 2048
+    warps: int = 4
+    # Without a register limit of ours, ptxas aims lower and at times spills to get there.
+    registers: int | None = 168
+    tensors: int = 4032  # in one launch: NVIDIA allows 32,764 bytes of kernel arguments
+    shortcut: bool = True  # past Triton's dispatch, in `start`
+
+
+def default_tuning(amd: bool) -> Tuning:
+    """AMD has warps twice as wide, 4 KB for arguments, and variants by the size of a buffer."""
+    return Tuning(warps=2, registers=None, tensors=448, shortcut=False) if amd else Tuning()
+
+
+tuning = default_tuning(amd=torch.version.hip is not None)
+
+
+def supported(tensors: Sequence[torch.Tensor | None], *wires: Wire) -> bool:
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    return dtypes.union([wire.dtype for wire in wires if not wire.coded]) <= KINDS.keys()
+
+
+def words(tensors: Sequence[torch.Tensor | None], accumulate: Sequence[bool] = ()) -> list[int]:
+    tagged = [_MISSING if t is None else _TAGS[t.dtype] | t.data_ptr() << 4 for t in tensors]
+    return [word | add << 1 for word, add in zip(tagged, accumulate)] if any(accumulate) else tagged
+
+
+def check_rows(matrices: Sequence[torch.Tensor], wire: Wire, size: int, height: int) -> None:
+    """Refuse all but aligned rows of `size` values. A kernel cannot notice an overrun."""
+    for rows in matrices:
+        if rows.dtype != wire.dtype or rows.numel() != wire.units(size * height):
+            raise ValueError(
+                f"expected {wire.units(size * height)} elements of {wire.dtype} in the bucket, "
+                f"got {rows.numel()} of {rows.dtype}"
+            )
+        if not rows.is_contiguous() or rows.data_ptr() % 16:
+            raise ValueError("a bucket must be contiguous and start on a 16-byte boundary")
+
+
+def block_for(*wires: Wire) -> int:
+    """int4 needs twice the elements in each thread to fill a 128-bit access."""
+    return tuning.block * (2 if 4 in [wire.narrow for wire in wires] else 1)
+
+
+_compiled: dict[Any, Any] = {}
+
+
+def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *constants: int) -> None:
+    """Launch `kernel(*arguments, *constants, SOFT_BF16)`.
+
+    Triton's dispatch takes as long as the rest of a small bucket's work, so each variant goes
+    through it once. No kernel here is specialised on a number's value, or on a word's.
+    """
+    # The interpreter's bf16 casts are wrong, so there they are done on the bits.
+    everything = (*arguments, *constants, INTERPRETED)
+    variant = None
+    if tuning.shortcut and not INTERPRETED:
+        device = triton.runtime.driver.active.get_current_device()
+        settings = (id(kernel), device, tuning.warps, tuning.registers)
+        variant = (*settings, *constants, *map(_signature, arguments))
+        if variant in _compiled:
+            _compiled[variant][(*grid, 1)](*everything)
+            return
+    options = {"maxnreg": tuning.registers} if tuning.registers else {}
+    # A fused multiply-add would not give torch's bits.
+    compiled = kernel[grid](*everything, num_warps=tuning.warps, enable_fp_fusion=False, **options)
+    if variant is not None and isinstance(compiled, CompiledKernel):
+        _compiled[variant] = compiled
+
+
+def _signature(argument: Any) -> Any:
+    kind = type(argument)
+    if kind is int or kind is float or argument is None:
+        return kind
+    if kind is tuple:  # of words, or of rows that are alike
+        return len(argument), _signature(argument[0])
+    return (argument.dtype, argument.data_ptr() % 16)
+
+
+def launches(
+    layout: Layout, tagged: list[int], block: int, device: torch.device
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The number of tiles and the leading arguments of each launch: one, up to the cap."""
+    slots, tiles, first_tiles = _tables(layout, block, device)
+    for first in range(0, len(tagged), tuning.tensors):
+        some = tagged[first : first + tuning.tensors]
+        count = first_tiles[first + len(some)] - first_tiles[first]
+        if count:
+            padded = (*some, *[_MISSING] * (-len(some) % GROUP))
+            yield count, (padded, slots, tiles, first, first_tiles[first])
+
+
+@per_layout
+def _tables(
+    layout: Layout, block: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+    """A record for each slot, as `tiles.locate` reads it, and the slot of each tile."""
+    counts = torch.tensor([-(-span // block) for span in layout.spans])
+    first_tiles = [0, *counts.cumsum(0).tolist()]
+    records = [
+        (first, offset, span, *geometry, 0)
+        for first, offset, span, geometry in zip(
+            first_tiles, layout.offsets, layout.spans, layout.geometry
+        )
+    ]
+    slots = torch.tensor(records, dtype=torch.int64)
+    tiles = torch.repeat_interleave(counts).int()
+    return slots.to(device), tiles.to(device), first_tiles

@@ -1,0 +1,1 @@
+"""How rows move between ranks: transports, the algorithms over them, and streams."""

@@ -1,0 +1,122 @@
+"""Carrying out a `CollectivePlan` with kernels and transports."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardsync_kernels import Wire
+
+from .._plan.axis import Axis
+from .._plan.collective import CollectivePlan
+from .._plan.policy import ReducePolicy, select_kernels
+from .._torch import capture
+from .._torch.autograd import profiled
+from .transport import BufferPool, GroupTransport, Transport
+
+_KEY_STEP = 0x1E3779B97F4A7C15  # odd, so a key returns only after 2**64 steps
+
+
+class Resources:
+    """What collectives run with. `label` tells their rounding noise from other owners'."""
+
+    def __init__(self, policy: ReducePolicy, pool: BufferPool, label: str) -> None:
+        self.policy, self.pool, self.device = policy, pool, pool.device
+        self.kernels = select_kernels(policy.kernels, self.device.type)
+        self._label, self._keys = label, itertools.count()
+
+    def transport(self, axis: Axis) -> Transport:
+        return GroupTransport(axis, self.pool)
+
+    def new_key(self) -> torch.Tensor:
+        """63 bits that differ by seed, rank, owner and call, and by nothing else."""
+        text = f"{self.policy.seed}/{dist.get_rank()}/{self._label}/{next(self._keys)}"
+        bits = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big") >> 1
+        return torch.full((), bits, dtype=torch.int64, device=self.device)
+
+
+class Collective:
+    """Runs in two halves, so that `pack` can stay on the compute stream while `finish` sends."""
+
+    def __init__(self, plan: CollectivePlan, resources: Resources) -> None:
+        self.plan, self._resources, self._kernels = plan, resources, resources.kernels
+        self._transports = [resources.transport(hop.axis) for hop in plan.hops]
+        self._backend = GroupTransport(plan.request.axis, resources.pool)  # for `native`
+        self._keys: dict[str, torch.Tensor] = {}
+        self._warm = False  # it has run, so its tables, kernels and connections exist
+
+    def connect(self) -> None:
+        """Make the communicators that it needs. Collective, and blocks the host."""
+        for transport in self._transports if self.plan.choice.algorithm != "native" else ():
+            transport.connect()
+
+    def pack(
+        self, tensors: Sequence[torch.Tensor | None], watch: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The rows that `finish` takes. A missing tensor counts as zeros."""
+        if capture.capturing():
+            if not self._warm:
+                capture.refuse("a bucket's first reduction", capture.WARM_UP)
+            capture.keep(self)
+        plan, layout, wire, self._warm = self.plan, self.plan.layout, self.plan.hops[0].wire, True
+        rows = self._transports[0].allocate((layout.world, wire.units(layout.size)), wire.dtype)
+        with profiled("pack"):
+            self._kernels.pack(
+                layout, tensors, rows, wire,
+                scale=plan.scale, order=plan.order, key=self._key("pack", wire), watch=watch,
+            )  # fmt: skip
+        return rows
+
+    def finish(
+        self,
+        rows: torch.Tensor,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        divisor: float | None = None,
+    ) -> None:
+        """Write or add the sum over ranks to `targets`. `divisor` replaces the last hop's."""
+        plan, transports, axis = self.plan, self._transports, self.plan.request.axis
+        (_, wire, planned), last, name = plan.hops[-1], transports[-1], "reduce"
+        divisor = planned if divisor is None else divisor
+        with profiled("send", axis.name):
+            if plan.choice.algorithm == "native":
+                sources: Sequence[torch.Tensor] = [self._backend.reduce(rows, plan.request.op)]
+            elif plan.request.op == "all-reduce" and plan.sum_wire is None:
+                sources = [last.gather(rows)]
+            else:
+                sources = transports[0].exchange(rows)
+                if len(transports) > 1:
+                    sources = last.exchange(self._relay(0, sources, plan.hops[0].divisor, wire))
+            if plan.sum_wire is not None:
+                # Every rank, the owner too, unpacks the same stored sums, so all get equal bits.
+                rows = self._relay(-1, sources, divisor, plan.sum_wire)
+                for transport in reversed(transports):
+                    rows = transport.gather(rows)
+                sources, wire, divisor, name = [rows.view(1, -1)], plan.sum_wire, 1, "unpack"
+        with profiled(name):
+            self._kernels.reduce(
+                plan.layout, sources, wire, targets, accumulate, rank=axis.rank, divisor=divisor
+            )
+        last.release(sources)
+
+    def _relay(
+        self, hop: int, sources: Sequence[torch.Tensor], divisor: float, out_wire: Wire
+    ) -> torch.Tensor:
+        """The sum of what hop number `hop` has brought, as a row to send on."""
+        wire, onward = self.plan.hops[hop].wire, self._transports[-1]
+        out = onward.allocate((1, out_wire.units(wire.values(sources[0].shape[1]))), out_wire.dtype)
+        with profiled("relay"):
+            key = self._key("relay", out_wire)
+            self._kernels.relay(sources, wire, out, out_wire, divisor=divisor, key=key)
+        self._transports[hop].release(sources)
+        return out
+
+    def _key(self, kernel: str, wire: Wire) -> torch.Tensor | None:
+        """Fresh rounding noise, advanced on the device. Kernels on two streams share no key."""
+        if not wire.narrow:
+            return None
+        if kernel not in self._keys:
+            self._keys[kernel] = self._resources.new_key()
+        return self._keys[kernel].add_(_KEY_STEP)

@@ -1,0 +1,178 @@
+"""One round of a replicated model: gradients arrive, and buckets fill and leave in order."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._comm.streams import CommStream
+from .._reduce.writer import GradWriter
+from .._torch.autograd import accumulation_hooks
+from .._torch.tensors import local_of
+from .buckets import Buckets, ParamBucket
+from .comm_hook import CommHook, GradBucket
+from .header import Header
+from .hooks import ParamHooks
+from .param import ReplicatedParam
+from .work import CallHook, Work, reduce_sparse
+
+Results = list[tuple[ReplicatedParam, torch.Tensor]]
+
+
+class RoundContext(NamedTuple):
+    """What a round works with. Its reducer owns them all."""
+
+    buckets: Buckets
+    hooks: ParamHooks
+    stream: CommStream
+    writer: GradWriter
+    comm_hook: CommHook | None
+
+
+class BackwardState:
+    """Sends every bucket once, whatever this rank has, so that all ranks make the same collectives.
+
+    A bucket leaves during backward once each of its parameters has arrived as often as `expected`
+    says; without `expected`, none does. Nothing here waits for a peer before `send_rest`. While it
+    `withholds`, it takes no gradient. With `create_graph`, it keeps those that it takes in `taken`.
+    """
+
+    def __init__(
+        self,
+        context: RoundContext,
+        expected: Mapping[int, int] | None = None,
+        withholds: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        self.buckets, self._hooks, self._stream, self._writer, self._comm_hook = context
+        self.withholds, self.create_graph, self._expected = withholds, create_graph, expected or {}
+        self.arrivals: dict[int, int] = collections.defaultdict(int)  # in the order of the first
+        self.taken: dict[int, torch.Tensor | None] = {}  # by the index of each gradient that left
+        self.watched: list[tuple[Sequence[nn.Parameter], torch.Tensor]] = []
+        self._works: list[Work | None] = []  # None once it has been written
+        self._hooked_by_user: set[int] = set()
+        # The arrivals that each bucket still waits for. The last one waits for the end.
+        self._missing = [
+            sum([expected.get(p.index, 1) for p in params if p.parameter.requires_grad])
+            for params, _ in self.buckets.dense[:-1]
+        ] if expected is not None else []  # fmt: skip
+
+    def arrive(self, index: int, parameter: nn.Parameter) -> None:
+        """Autograd has added to `parameter.grad`, and is about to run the user's hooks."""
+        self.arrivals[index] += 1
+        if hooked := len(accumulation_hooks(parameter)) > 1 and parameter.grad is not None:
+            self._hooked_by_user.add(index)
+        if not self._missing:
+            return
+        self._stream.note_producer()
+        position = self.buckets.position.get(index, len(self._missing))
+        if position < len(self._missing) and self.arrivals[index] <= self._expected.get(index, 1):
+            self._missing[position] -= 1
+        while (next_ := len(self._works)) < len(self._missing) and self._missing[next_] <= 0:
+            if (hooked and next_ == position) or self._hook_would_block(next_):
+                break
+            self._send(self.buckets.dense[next_], Header(), may_block=False)
+            if self._writer.stepper is not None:
+                self._step_finished()
+
+    def left_behind(self) -> set[int]:
+        """The parameters with a gradient of this rank's own that this round cannot take."""
+        unreduced, position, sent = self._hooks.unreduced, self.buckets.position, len(self._works)
+        late = {index for index in unreduced if position.get(index, sent) < sent} if sent else set()
+        return late | (unreduced - self.buckets.indices)
+
+    def send_rest(self, header: Header, may_block: bool) -> None:
+        """Issue the buckets that have not left, with `header`."""
+        self._sparse = [self._take(param) for (param,), _ in self.buckets.sparse]
+        for each in self.buckets.dense[len(self._works) :]:
+            self._send(each, header, may_block)
+
+    def wait(self) -> Header:
+        """Wait for every bucket, and give the header that all ranks then share."""
+        self._stream.wait()
+        for work in filter(None, self._works):
+            self._note_watch(work)
+        assert self._works[-1] is not None
+        return self._works[-1].header()
+
+    def results(self) -> Results:
+        """After `wait`: the result for each parameter that has a gradient on any rank."""
+        works, found = [work for work in self._works if work is not None], []
+        in_place = self._writer.stepper is None
+        if works[-1].params:  # each bucket has carried its own flags
+            for work in works:
+                anywhere = work.reduction.present_anywhere()
+                triples = zip(work.params, work.results(in_place), anywhere)
+                found += [(param, result) for param, result, present in triples if present]
+            return found
+        found = [pair for work in works for pair in zip(work.params, work.results(in_place))]
+        for number, (each, gradient) in enumerate(zip(self.buckets.sparse, self._sparse)):
+            hook = self._call_hook(len(self._works) - 1 + number, each)
+            result, watch = reduce_sparse(each, gradient, hook)
+            found.append((each.params[0], result))
+            self.watched.append(([each.params[0].parameter], watch))
+        used = dict(zip(self.buckets.params, works[-1].reduction.present_anywhere()))
+        return [(param, result) for param, result in found if used[param]]
+
+    def results_before_failure(self) -> Results:
+        """After `wait`: those of the buckets that every rank filled. Some may have been stepped."""
+        found: Results = []
+        for work in filter(None, self._works):
+            results = work.results(in_place=False)  # a hook's future must be waited for in any case
+            if self._comm_hook is None and not work.header().failed:
+                triples = zip(work.params, results, work.reduction.present_anywhere())
+                found += [(param, result) for param, result, present in triples if present]
+        return found
+
+    def _take(self, param: ReplicatedParam) -> torch.Tensor | None:
+        if self.withholds:
+            return None
+        if (gradient := self._hooks.take(param.index)) is not None:
+            self.taken[param.index] = gradient if self.create_graph else None
+        elif param.index in self._hooked_by_user:
+            raise RuntimeError(
+                f"a post-accumulate-grad hook removed the gradient of {param.name} before it was "
+                "reduced. To step during backward, use shardsync.step_in_backward."
+            )
+        return gradient
+
+    def _send(self, each: ParamBucket, header: Header, may_block: bool) -> None:
+        gradients = [self._take(param) for param in each.params]
+        present = [param.index in self.taken for param in each.params or self.buckets.params]
+        hook = self._call_hook(len(self._works), each) if each.params else None
+        work = Work(
+            each, gradients, present, header, stream=self._stream, data_axis=self.buckets.axis,
+            hook=hook, keep_inputs=self.create_graph, may_block=may_block,
+        )  # fmt: skip
+        self._works.append(work)
+
+    def _call_hook(self, number: int, each: ParamBucket) -> CallHook | None:
+        if (hook := self._comm_hook) is None:
+            return None
+        last = number == len(self.buckets.dense) - 2 + len(self.buckets.sparse)
+        return lambda buffer: hook.call(GradBucket(number, buffer, each.params, last))
+
+    def _hook_would_block(self, position: int) -> bool:
+        """On the CPU a hook runs in backward's own thread, after its bucket's TP stages."""
+        if self._comm_hook is None or not self._stream.threaded:
+            return False
+        params = self.buckets.dense[position].params
+        return self._comm_hook.would_block or any(param.spec.model_axes for param in params)
+
+    def _note_watch(self, work: Work) -> None:
+        if (watch := work.reduction.watch) is not None:
+            self.watched.append(([param.parameter for param in work.params], watch))
+
+    def _step_finished(self) -> None:
+        """Write, and so step and free, each bucket that has arrived whole."""
+        for position, work in enumerate(self._works):
+            if work is not None and (flags := work.poll()) is not None and not flags[1].failed:
+                self._works[position] = None
+                self._note_watch(work)
+                triples = zip(work.params, work.results(in_place=False), flags[0])
+                results = [(param, result) for param, result, present in triples if present]
+                self._stream.record_stream(local_of(result) for _, result in results)
+                with self._stream.following():
+                    self._writer.write(results)

@@ -1,0 +1,131 @@
+"""The hooks on a replicated model's parameters."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.utils.hooks import RemovableHandle
+
+from .._plan import marks
+from .._torch.autograd import hook_first, hook_gradient
+from .._torch.tensors import local_of
+from .param import as_gradient_of, refuse_adding_in_graph
+from .registry import ParamInfo, ParamRegistry
+
+
+class ParamHooks:
+    """Reports each arriving gradient by its parameter's index, for as long as this object lives."""
+
+    def __init__(self, registry: ParamRegistry, on_gradient: Callable[[int], None]) -> None:
+        self.unreduced: set[int] = set()  # whose `.grad` holds something of this rank's own
+        self._registry, self._on_gradient = registry, on_gradient
+        self._handles: list[RemovableHandle] = []
+        self._marks_version = -1
+        self.install()
+
+    def install(self) -> None:
+        """Hook every parameter, frozen ones too. Call it again after a mark may have been made."""
+        if self._marks_version == marks.version:
+            return
+        self.remove()
+        self._marks_version, reference = marks.version, weakref.ref(self)
+        for index, (_, parameter, places) in enumerate(self._registry.infos):
+            if parameter.is_floating_point() or parameter.is_complex():
+                trainable = parameter.requires_grad
+                parameter.requires_grad_(True)
+                arrived = functools.partial(_arrived, reference, index)
+                self._handles.append(hook_first(parameter, arrived))
+                if isinstance(parameter, DTensor) or marks.marked_mesh(places) is not None:
+                    coming = functools.partial(_coming, reference, index)
+                    self._handles.append(hook_gradient(parameter, coming))
+                parameter.requires_grad_(trainable)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def take(self, index: int) -> torch.Tensor | None:
+        """Remove a gradient, as this rank's term of the sum, so that autograd cannot add to it."""
+        info = self._registry.infos[index]
+        if index not in self.unreduced:
+            _to_partial_sum(info, None, marked=True)
+        self.unreduced.discard(index)
+        gradient, info.parameter.grad = info.parameter.grad, None
+        return gradient
+
+    def expect_direct_writes(self) -> None:
+        """Treat every trainable parameter as if autograd had begun to add to its `.grad`."""
+        for index, info in enumerate(self._registry.infos):
+            if info.parameter.requires_grad:
+                _to_partial_sum(info, None, marked=index not in self.unreduced)
+                self.unreduced.add(index)
+
+    def arrived(self, index: int) -> None:
+        self.unreduced.add(index)
+        self._on_gradient(index)
+
+    def coming(self, index: int) -> None:
+        """Prepare an existing `.grad` once autograd adds to it, which `autograd.grad` never does.
+
+        The node that adds is replaced by a cast or a thaw, so it is looked up each time.
+        """
+        info = self._registry.infos[index]
+
+        def prepare(incoming: tuple[torch.Tensor, ...]) -> None:
+            handle.remove()
+            _to_partial_sum(info, incoming[0], marked=index not in self.unreduced)
+
+        if info.parameter.grad is not None:
+            handle = get_gradient_edge(info.parameter).node.register_prehook(prepare)
+
+
+def _arrived(reference: "weakref.ref[ParamHooks]", index: int, _: nn.Parameter) -> None:
+    if (hooks := reference()) is not None:
+        hooks.arrived(index)
+
+
+def _coming(reference: "weakref.ref[ParamHooks]", index: int, _: torch.Tensor) -> None:
+    if (hooks := reference()) is not None:
+        hooks.coming(index)
+
+
+def _to_partial_sum(info: ParamInfo, new: torch.Tensor | None, marked: bool) -> None:
+    """Turn a `.grad` that has been summed over TP back into a partial sum, as `new` is one.
+
+    Otherwise a `marked` parameter's would be counted once for each rank, and DTensor would sum the
+    new one at once, on the compute stream and in its own dtype.
+    """
+    if (old := info.parameter.grad) is None:
+        return
+    mesh = marks.marked_mesh(info.places) if marked else None
+    is_copy = mesh is not None and any(mesh.get_coordinate() or ())
+    if not isinstance(old, DTensor):
+        if is_copy:
+            info.parameter.grad = torch.zeros_like(old) if old.requires_grad else old.zero_()
+        return
+    local, placements = old.to_local(), list(old.placements)
+    for dim, have in enumerate(old.placements):
+        if not isinstance(new, DTensor) or new.placements[dim] != Partial():
+            continue
+        at, size = old.device_mesh.get_local_rank(dim), old.device_mesh.size(dim)
+        if have.is_replicate():
+            placements[dim], is_copy = Partial(), is_copy or at > 0
+        elif (
+            type(have) is Shard
+            and [getattr(p, "dim", None) for p in placements].count(have.dim) == 1
+        ):
+            refuse_adding_in_graph(info.name)
+            length, count = old.shape[have.dim], local.shape[have.dim]
+            whole = local.new_zeros(
+                (*local.shape[: have.dim], length, *local.shape[have.dim + 1 :])
+            )
+            whole.narrow(have.dim, min(at * -(-length // size), length), count).copy_(local)
+            placements[dim], local = Partial(), whole
+    if is_copy:
+        local = torch.zeros_like(local) if old.requires_grad else local_of(local).zero_()
+    if is_copy or tuple(placements) != old.placements:
+        info.parameter.grad = as_gradient_of(info.parameter, local, tuple(placements))

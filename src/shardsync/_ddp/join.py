@@ -1,0 +1,64 @@
+"""torch's `Join`, for ranks with uneven amounts of data."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from .._plan.axis import Axis
+from .._torch import c10d
+from .._torch.modules import take_joinable
+
+
+class JoinContext(JoinHook):
+    """One use of `Join` with `model`. A rank that is out of data calls `shadow` for each round.
+
+    At the end all call `finish`, with the rank whose model is the latest.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        axis: Axis,
+        divides_by_all: bool,
+        shadow: Callable[[], None],
+        finish: Callable[[int], None],
+    ) -> None:
+        self.divides_by_all, self.joined = divides_by_all, False
+        self._model, self._axis, self._shadow, self._finish = model, axis, shadow, finish
+        group = axis.parent
+        if tuple(dist.get_process_group_ranks(group)) != axis.ranks:
+            group = c10d.own_group(axis.ranks, f"{axis.purpose}-join", group, axis.device)
+        vars(model).update(join_device=axis.device, join_process_group=group)
+        self._joinable = None
+
+    @property
+    def enabled(self) -> bool:
+        """Also takes `Join`'s attributes off the model, which could not be copied with them."""
+        self._joinable = self._joinable or take_joinable(self._model)
+        return self._joinable is not None and self._joinable.enabled
+
+    def notify(self, at_forward: bool) -> None:
+        """Tell joined ranks of a round, or with `throw_on_early_termination` of a forward too."""
+        if self.enabled and not self.joined and (self._joinable.throws or not at_forward):  # type: ignore[attr-defined]
+            Join.notify_join_context(self._joinable)  # type: ignore[arg-type]
+
+    def active_ranks(self) -> list[int]:
+        """Those that still have data. Collective, and synchronises the host."""
+        return self._ranks_where(not self.joined)
+
+    def main_hook(self) -> None:
+        self.joined = True
+        self._shadow()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        if self.enabled:
+            self._finish(self._ranks_where(is_last_joiner)[-1])
+
+    def _ranks_where(self, own: bool) -> list[int]:
+        flags = torch.zeros(self._axis.size, dtype=torch.int32, device=self._axis.device)
+        flags[self._axis.rank] = own
+        dist.all_reduce(flags, group=self._axis.group)
+        return [rank for rank, flag in enumerate(flags.tolist()) if flag]

@@ -1,0 +1,96 @@
+"""One replicated parameter: its gradient's spec, and the memory that its mean is written to."""
+
+import math
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Placement
+
+from shardsync_kernels import Slot
+
+from .._plan import marks
+from .._plan.axis import ModelAxes
+from .._plan.spec import GradSpec
+from .._torch import capture
+from .._torch.tensors import Placed, local_of, owns_memory, was_changed_in_place
+from .registry import ParamInfo
+
+
+def as_gradient_of(
+    parameter: nn.Parameter, local: torch.Tensor, placements: tuple[Placement, ...]
+) -> DTensor:
+    """`local` as this rank's part of a gradient of the DTensor `parameter`."""
+    assert isinstance(parameter, DTensor)
+    mesh, shape, stride = parameter.device_mesh, parameter.shape, parameter.stride()
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+
+def refuse_adding_in_graph(name: str) -> None:
+    """For a `.grad` whose sum ends up elsewhere, so that a replay would add to a stale one."""
+    capture.refuse(f"adding to the .grad of {name}", "Use zero_grad(set_to_none=True).")
+
+
+class ReplicatedParam:
+    """Number `index` of the model's parameters. It is sent in its memory order, if `ordered`."""
+
+    def __init__(self, index: int, info: ParamInfo, model_axes: ModelAxes, ordered: bool) -> None:
+        self.index, self.name, self.parameter, self.sparse = (
+            index,
+            info.name,
+            info.parameter,
+            info.sparse,
+        )
+        self.marked = marks.marked_mesh(info.places)
+        parameter, local, placed, shards = self.parameter, local_of(self.parameter), None, 1
+        if isinstance(parameter, DTensor):
+            placed = Placed(parameter.device_mesh, parameter.placements, tuple(parameter.shape))
+            pairs = zip(placed.mesh.shape, placed.placements)
+            shards = math.prod(n for n, p in pairs if not (p.is_replicate() or p.is_partial()))
+        like = torch.empty_like(local, device="meta")
+        self.shape, self._strides, self._device = like.shape, like.stride(), local.device
+        order = None
+        if ordered and placed is None and not like.is_contiguous():
+            order = tuple(sorted(range(like.dim()), key=like.stride, reverse=True))
+        shape = tuple((like if order is None else like.permute(order)).shape)
+        slot = Slot(shape, None, info.name)
+        self.spec = GradSpec.of(slot, info.dtype, placed, self.marked, model_axes, order)
+        # Of the mean shard. Buckets are divided by this, so it must be the same on every rank.
+        self.nbytes = parameter.numel() * info.dtype.itemsize // shards
+
+    def destination(self, gradient: torch.Tensor | None) -> torch.Tensor:
+        """Where to put the local mean: over `gradient` itself, if nothing else uses its memory.
+
+        It may be a view of an activation's gradient, which backward has yet to read.
+        """
+        if (
+            gradient is not None
+            and owns_memory(gradient)
+            and self.spec.ordered(gradient).is_contiguous()
+        ):
+            return gradient
+        if self.spec.order is None:
+            return torch.empty(self.shape, dtype=self.spec.dtype, device=self._device)
+        return torch.empty_strided(
+            self.shape, self._strides, dtype=self.spec.dtype, device=self._device
+        )
+
+    def lasting_memory(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """The local tensor of a `.grad` that was there before backward, and so must stay in place.
+
+        It may be a view of the user's own buffer, or a CUDA graph may add to it at each replay.
+        """
+        if gradient is None or gradient.is_sparse or not was_changed_in_place(gradient):
+            return None
+        if type(local := local_of(gradient)) is torch.Tensor:
+            return local if local.shape == self.shape else None
+        refuse_adding_in_graph(self.name)
+        return None
+
+    def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        if not local.is_sparse and local.stride() != self._strides and local.numel() > 1:
+            strided = local.new_empty_strided(self.shape, self._strides)
+            local = (
+                local if strided.is_contiguous() and local.is_contiguous() else strided.copy_(local)
+            )
+        placed = self.spec.placed
+        return local if placed is None else as_gradient_of(self.parameter, local, placed.placements)

@@ -1,0 +1,126 @@
+"""Which parameters and buffers a replicated model has now. Users change wrapped models."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._plan import marks
+from .._torch.fsdp_group import groups_of
+from .._torch.modules import buffers_of, children_of, ignored_by_ddp, parameters_of
+from .._torch.tensors import identities, local_of
+
+OWNER = "_shardsync_replica"  # the attribute under which each module holds its reducer
+
+
+class ParamInfo(NamedTuple):
+    """A parameter, its name, and every module and name under which it is registered."""
+
+    name: str
+    parameter: nn.Parameter
+    places: list[tuple[nn.Module, str]]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of its gradient."""
+        return self.parameter.grad_dtype or self.parameter.dtype
+
+    @property
+    def sparse(self) -> bool:
+        """Whether its gradient is sparse. The modules say so, since a rank may have none."""
+        kinds = (nn.Embedding, nn.EmbeddingBag)
+        tables = all(isinstance(module, kinds) and module.sparse for module, _ in self.places)
+        return tables and type(self.parameter) is nn.Parameter
+
+    def describe(self) -> str:
+        """All that must be equal on every rank."""
+        parameter = self.parameter
+        return (
+            f"{self.name} (shape {tuple(parameter.shape)}, strides {parameter.stride()}, "
+            f"{self.dtype}, placed {getattr(parameter, 'placements', 'plainly')}, "
+            f"sparse={self.sparse}, marked={marks.marked_mesh(self.places) is not None})"
+        )
+
+    def check_materialised(self, device: torch.device) -> None:
+        if nn.parameter.is_lazy(self.parameter):
+            raise ValueError(
+                f"{self.name} is uninitialised. Run one forward before shardsync.replicate."
+            )
+        if local_of(self.parameter).device != device:
+            raise ValueError(
+                f"{self.name} is on {self.parameter.device}, but the ranks reduce on {device}. "
+                "Move the whole model there (from the meta device, with to_empty) before "
+                "shardsync.replicate."
+            )
+
+
+class ParamRegistry:
+    """The parameters of `model` that are not FSDP2's, another reducer's, or on an ignore list."""
+
+    def __init__(self, model: nn.Module, owner: object) -> None:
+        groups, everything = groups_of(*model.modules()), list(model.modules())
+        self.sharded = {place for group in groups for p in group.params() for place in p.places}
+        self._ignored = ignored_by_ddp(model)
+        self._children = [children for module in everything if (children := children_of(module))]
+        self._registries = [r for m in everything for r in (parameters_of(m), children_of(m))]
+        self.modules = {
+            f"{prefix}." if prefix else "": module
+            for prefix, module in model.named_modules()
+            if vars(module).get(OWNER) is owner or not vars(module).get(OWNER)
+        }
+        found: dict[int, ParamInfo] = {}
+        self._cells = []
+        for prefix, module in self.modules.items():
+            for name, parameter in (cells := parameters_of(module)).items():
+                if (module, name) not in self.sharded and prefix + name not in self._ignored:
+                    self._cells.append((cells, name))
+                    if parameter is not None:
+                        info = found.setdefault(
+                            id(parameter), ParamInfo(prefix + name, parameter, [])
+                        )
+                        info.places.append((module, name))
+        self.infos = list(found.values())
+        self.parameters = [info.parameter for info in self.infos]
+        self.index = {key: index for index, key in enumerate(found)}  # by a parameter's `id`
+        self._buffers = [(prefix, buffers_of(module)) for prefix, module in self.modules.items()]
+        self._identity = self._identify()
+        self._attributes = {id(vars(p)): vars(p) for p in self.parameters}  # keeps the ids taken
+
+    def strangers(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        """Those of `parameters` that were not found, or have been swapped since."""
+        return [p for p in parameters if id(vars(p)) not in self._attributes]
+
+    def stale(self) -> bool:
+        """Whether a module or parameter was added, removed or replaced. Quick."""
+        return self._identify() != self._identity
+
+    def properties(self) -> list[object]:
+        """What buckets depend on, and can change while the parameters stay the same objects."""
+        parameters = self.parameters
+        # Lists of plain values: a tuple for each parameter would keep the garbage collector busy.
+        return [
+            [p.grad_dtype or p.dtype for p in parameters],
+            [p.numel() for p in parameters],
+            [p.is_contiguous() or p.stride() for p in parameters],
+            [p.device for p in parameters[:1]],
+            marks.version,
+        ]
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """By name, each once."""
+        found = {
+            id(buffer): (prefix + name, buffer)
+            for prefix, buffers in self._buffers
+            if buffers
+            for name, buffer in buffers.items()
+            if buffer is not None and prefix + name not in self._ignored
+        }
+        return dict(found.values())
+
+    def _identify(self) -> object:
+        return (
+            identities([cells.get(name) for cells, name in self._cells]),
+            list(map(len, self._registries)),
+            [child for children in self._children for child in children.values()],
+        )

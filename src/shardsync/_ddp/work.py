@@ -1,0 +1,112 @@
+"""One bucket of a replicated model on its way through its `Reduction`."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardsync_kernels.torch_ops import holds_nonfinite
+
+from .._comm.sparse import as_sparse, sparse_sum
+from .._comm.streams import CommStream
+from .._plan.axis import Axis
+from .._reduce import flags
+from .._reduce.reduction import Reduction
+from .._torch import capture
+from .._torch.tensors import local_of
+from .buckets import ParamBucket
+from .comm_hook import views_of
+from .header import Header
+
+# Takes a bucket's buffer, and gives a function that waits for the hook's result.
+CallHook = Callable[[torch.Tensor], Callable[[], torch.Tensor]]
+
+
+class Work:
+    """Issues the reduction of `gradients` on `stream`. After a wait for that, see `results`.
+
+    With `keep_inputs`, no gradient is overwritten. `present` are the bucket's presence flags.
+    """
+
+    def __init__(
+        self,
+        of: ParamBucket,
+        gradients: Sequence[torch.Tensor | None],
+        present: Sequence[bool],
+        header: Header,
+        *,
+        stream: CommStream,
+        data_axis: Axis,
+        hook: CallHook | None = None,
+        keep_inputs: bool = False,
+        may_block: bool = False,
+    ) -> None:
+        self.params, bucket = of
+        self._stream, self._hooked = stream, None
+        self._read: list[Callable[[], torch.Tensor | None]] = []
+        pairs = list(zip(self.params, [None] * len(gradients) if keep_inputs else gradients))
+        if hook is None:
+            self._results = [param.destination(gradient) for param, gradient in pairs]
+        else:
+            size, spec = sum(param.shape.numel() for param in self.params), bucket.spec
+            flat = torch.empty(size, dtype=spec.reduce_dtype, device=spec.axis.device)
+            self._results = views_of(flat, self.params)
+        self._lasting = [
+            None if gradient is result else param.lasting_memory(gradient)
+            for (param, gradient), result in zip(pairs, self._results)
+        ]
+        targets = [param.spec.ordered(result) for param, result in zip(self.params, self._results)]
+        if not bucket.agreed:
+            stream.wait()  # its jobs use the same groups
+            bucket.agree(gradients, [data_axis])
+        self.reduction = Reduction(bucket, gradients)
+        stream.record_stream(t for t, r in zip(self.reduction.tensors, self._results) if t is not r)
+        job = functools.partial(self.reduction.run, [present, header], targets)
+        self._future = stream.submit(job, may_block or hook is not None)
+        if hook is not None:
+            with stream.following():
+                self._hooked = hook(flat)
+
+    def results(self, in_place: bool = True) -> list[torch.Tensor]:
+        """Each parameter's local result. `in_place` moves it into a `.grad` that must last."""
+        self._future.result()
+        if self._hooked is not None:
+            reduced = views_of(self._hooked(), self.params)
+            self._results = [p.destination(None).copy_(r) for p, r in zip(self.params, reduced)]
+        pairs = zip(self._lasting, self._results)
+        return [new if old is None or not in_place else old.copy_(new) for old, new in pairs]
+
+    def header(self) -> Header:
+        """What any rank has said in this bucket. Synchronises the host.
+
+        A graph cannot do that. It asserts at each replay that no rank has failed or changed.
+        """
+        self._future.result()
+        if capture.capturing():
+            return Header(*flags.expect(self.reduction.summed_flags(1)[:2], [False, False]))
+        return Header(*flags.decode(self.reduction.summed_flags(1)))
+
+    def poll(self) -> tuple[list[bool], Header] | None:
+        """The presence flags and the header if they have arrived, without blocking."""
+        if self._hooked is not None or not self._future.done() or capture.capturing():
+            return None
+        self._future.result()
+        self._read = self._read or [
+            self._stream.read(self.reduction.summed_flags(i)) for i in (0, 1)
+        ]
+        present, header = (read() for read in self._read)
+        if present is None or header is None:
+            return None
+        return flags.decode(present), Header(*flags.decode(header))
+
+
+def reduce_sparse(
+    of: ParamBucket, gradient: torch.Tensor | None, hook: CallHook | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A sparse gradient through its plan's stages, and its `watch`. Blocks the host."""
+    (param,), bucket = of
+    plan, gradient = bucket.plan(bucket.inputs), as_sparse(gradient, local_of(param.parameter))
+    watch = holds_nonfinite(gradient.values())[None]
+    for stage in (*plan.data, *plan.later):
+        gradient = sparse_sum(gradient, stage.collective.request.axis, plan.divisor(stage, None))
+    return (gradient if hook is None else hook(gradient)()), watch

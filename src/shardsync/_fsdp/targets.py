@@ -1,0 +1,128 @@
+"""Where an FSDP group's reduced shards are put, and what FSDP2 does with them afterwards."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .._reduce.writer import GradWriter
+from .._torch.autograd import accumulation_hooks
+from .._torch.fsdp_param import ShardedParam
+from .._torch.tensors import local_of
+from .precision import Precision
+
+
+class _NotDifferentiable(torch.autograd.Function):
+    """Gives `.grad` the graph that `create_graph=True` promises, and raises if it is used."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, gradient: list[torch.Tensor]) -> torch.Tensor:
+        return gradient.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> None:
+        raise RuntimeError(
+            "shardsync cannot differentiate through a reduction under fully_shard. "
+            "Use shardsync.replicate for higher-order derivatives."
+        )
+
+
+class Targets:
+    """One reduction's targets. An existing `.grad` is a target itself, and is added to."""
+
+    def __init__(
+        self,
+        params: Sequence[ShardedParam],
+        shapes: Sequence[tuple[int, ...]],
+        precision: Precision,
+        device: torch.device,
+        create_graph: bool,
+    ) -> None:
+        self._params, self._create_graph = params, create_graph
+        self.tensors: list[torch.Tensor] = []
+        self.accumulate: list[bool] = []
+        self.offloading = False  # a copy to the host is under way
+        for param, shape in zip(params, shapes):
+            sharded = param.parameter
+            local = None if sharded.grad is None else _existing(param, shape)
+            adds = local is not None and not param.offloaded and local.is_contiguous()
+            if local is None or not adds:
+                dtype = sharded.grad_dtype or precision.stored_dtype()
+                local = torch.empty(shape, dtype=dtype, device=device)
+            self.tensors.append(local)
+            self.accumulate.append(adds)
+
+    def for_hook(self, dtype: torch.dtype) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """A flat tensor laid out as stock FSDP2 gives it to an all-reduce hook, and its shards.
+
+        A shard with padding inside its rows is not contiguous there, and gets a stand-in.
+        """
+        size = sum(param.padded_shape.numel() for param in self._params)
+        flat = self.tensors[0].new_zeros(size, dtype=dtype)
+        return flat, [shard.contiguous() for shard in self._shards(flat)]
+
+    def run_hook(
+        self, hook: Callable[[torch.Tensor], None], flat: torch.Tensor, sums: Sequence[torch.Tensor]
+    ) -> None:
+        """Call `hook` on what `for_hook` gave, and pass its result on to the targets."""
+        shards = self._shards(flat)
+        for shard, total in zip(shards, sums):
+            if not shard.is_contiguous():
+                shard.copy_(total)
+        hook(flat)
+        for target, shard, adds in zip(self.tensors, shards, self.accumulate):
+            (target.add_ if adds else target.copy_)(shard)
+
+    def depends_on_presence(self, index: int, writer: GradWriter) -> bool:
+        """Whether anything depends on knowing that some rank had this gradient."""
+        hooks = accumulation_hooks(self._params[index].parameter)
+        return not self.accumulate[index] or writer.stepper is not None or bool(hooks)
+
+    def write(self, indices: Iterable[int], writer: GradWriter) -> None:
+        pairs = [(self._params[index], self.tensors[index]) for index in indices]
+        if self._params[0].offloaded:
+            pairs = [(param, self._offload(param, local, writer)) for param, local in pairs]
+        writer.write(pairs, self._run_hooks)
+
+    def _offload(
+        self, param: ShardedParam, local: torch.Tensor, writer: GradWriter
+    ) -> torch.Tensor:
+        # The copy may overlap backward only if nothing on the host reads it meanwhile.
+        read = accumulation_hooks(param.parameter) or writer.stepper is not None
+        overlap = param.pinned and param.parameter.grad is None and not read
+        self.offloading |= overlap
+        return local.to("cpu", non_blocking=overlap)
+
+    def _run_hooks(self, sharded: nn.Parameter) -> None:
+        """What autograd does once it has set a `.grad`."""
+        if self._create_graph and sharded.grad is not None:
+            with torch.enable_grad():
+                anchor = torch.empty(0, requires_grad=True)
+                sharded.grad = _NotDifferentiable.apply(anchor, [sharded.grad.detach()])
+        if hooks := accumulation_hooks(sharded):
+            for hook in list(hooks.values()):
+                hook(sharded)
+
+    def _shards(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        pieces = flat.split([param.padded_shape.numel() for param in self._params])
+        return [
+            piece.view(param.padded_shape).narrow(param.dim, 0, target.shape[param.dim])
+            for piece, param, target in zip(pieces, self._params, self.tensors)
+        ]
+
+
+def _existing(param: ShardedParam, shape: tuple[int, ...]) -> torch.Tensor:
+    """The local tensor of the `.grad` that is there."""
+    gradient = param.parameter.grad
+    local = local_of(gradient) if isinstance(gradient, DTensor) else None
+    if local is not None and local.numel() == math.prod(shape) == 0:
+        return local.view(shape)
+    if local is None or local.shape != shape:
+        raise ValueError(
+            f"the existing .grad of {param.name} is not sharded like the parameter, so nothing can "
+            "be added to it. Set it to None, or to torch.zeros_like(parameter)."
+        )
+    return local

@@ -1,0 +1,71 @@
+"""How ranks compare their plans: before the first step, and after a change."""
+
+import hashlib
+import itertools
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from .._torch import capture
+from .._torch.autograd import outside_functorch
+from .axis import Axis
+from .topology import Hosts
+
+_T = TypeVar("_T")
+
+
+def host_name() -> str:
+    """The name by which ranks tell whether they share a host."""
+    return os.environ.get("SHARDSYNC_HOST") or socket.gethostname()
+
+
+def gather(axis: Axis, value: _T) -> list[_T]:
+    """Every rank's `value`. Synchronises the host."""
+    capture.refuse("a first step, or the first after a change to the model,", capture.WARM_UP)
+    values = [value] * axis.size
+    if axis.size > 1 and axis.backend != "fake":
+        with outside_functorch():  # a first forward may run inside `torch.func.jvp`
+            dist.all_gather_object(values, value, group=axis.group)
+    return values
+
+
+def union(axes: Iterable[Axis], values: set[_T]) -> set[_T]:
+    """All that any rank of the grid of `axes` has in `values`. Synchronises the host."""
+    for axis in axes:
+        values = set().union(*gather(axis, values))
+    return values
+
+
+def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
+    """Raise on every rank unless all have the same `description`. Tells each axis its hosts.
+
+    A difference found on one axis travels along the later ones, and so reaches the whole mesh.
+    """
+    digest = hashlib.sha256("\n".join(description).encode()).digest()
+    host = host_name()
+    hosts: dict[tuple[int, ...], Hosts] = {}
+    problem = None
+    for axis in axes:
+        if axis.ranks not in hosts:
+            names, digests, problems = zip(*gather(axis, (host, digest, problem)))
+            hosts[axis.ranks] = Hosts(names)
+            problem = next(filter(None, problems), None)
+            if problem is None and len(set(digests)) > 1:
+                other = next(i for i, found in enumerate(digests) if found != digests[0])
+                pair = gather(axis, description if axis.rank in (0, other) else ())
+                problem = _difference(pair[0], pair[other], axis.ranks[0], axis.ranks[other])
+        axis.hosts = hosts[axis.ranks]
+    if problem:
+        raise RuntimeError(
+            f"shardsync: the ranks differ. {problem} Build the same model, with the same "
+            "trainable parameters and the same ReducePolicy, on every rank."
+        )
+
+
+def _difference(ours: Sequence[str], theirs: Sequence[str], first: int, second: int) -> str:
+    pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")
+    a, b = next(pair for pair in pairs if pair[0] != pair[1])
+    return f"Where rank {first} has {a}, rank {second} has {b}."

@@ -1,0 +1,159 @@
+"""The plan of one reduce-scatter or all-reduce of many tensors, along one axis."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from shardsync_kernels import Layout, Slot, Wire, plan
+from shardsync_kernels.wire import CELL
+
+from . import topology
+from .axis import Axis
+from .policy import ReducePolicy, logger
+from .topology import Choice, Op
+
+# Up to this size, an all-reduce sends everything to everyone, which takes one message and not two.
+ONE_SHOT_BYTES = 1024 * 1024
+
+
+class Request(NamedTuple):
+    """The sum of `slots` over `axis`, divided by `divisor`."""
+
+    axis: Axis
+    slots: Sequence[Slot]
+    op: Op
+    input_dtype: torch.dtype  # holds the inputs exactly
+    reduce_dtype: torch.dtype  # carries sums: between hops, and in the backend's own reduction
+    divisor: float = 1
+    exact: bool = False  # whatever the policy's wire
+
+
+class Hop(NamedTuple):
+    """Rows travel over `axis` in `wire`, and their sum is divided by `divisor`."""
+
+    axis: Axis
+    wire: Wire
+    divisor: float
+
+
+@dataclass(frozen=True, eq=False)
+class CollectivePlan:
+    """`exchange` and `native` have one hop. `two_level` has one in each host and one across."""
+
+    request: Request
+    choice: Choice
+    layout: Layout
+    hops: tuple[Hop, ...]
+    sum_wire: Wire | None = None  # if each rank sums a part, and all then gather the parts
+    order: tuple[int, ...] | None = None  # of the packed rows, if not by rank
+    scale: float = 1.0  # applied in packing
+
+    @property
+    def wires(self) -> list[Wire]:
+        return [hop.wire for hop in self.hops]
+
+    @property
+    def bytes_sent(self) -> int:
+        """By this rank, in one call."""
+        axis, op, wire = self.request.axis, self.request.op, self.hops[0].wire
+        values = self.layout.world * self.layout.size
+        if self.choice.algorithm == "native":
+            return native_bytes(wire.nbytes(values), axis, op)
+        if op == "all-reduce" and self.sum_wire is None:
+            return (axis.size - 1) * wire.nbytes(values)
+        total = 0
+        for hop in self.hops:
+            values //= hop.axis.size
+            total += (hop.axis.size - 1) * hop.wire.nbytes(values)
+        return total + (
+            0 if self.sum_wire is None else (axis.size - 1) * self.sum_wire.nbytes(values)
+        )
+
+
+def native_bytes(nbytes: int, axis: Axis, op: Op) -> int:
+    """What a rank sends in a ring over `nbytes`. gloo's reduce-scatter is an all-reduce."""
+    passes = 2 if op == "all-reduce" or axis.backend == "gloo" else 1
+    return passes * nbytes * (axis.size - 1) // axis.size
+
+
+def predivide_factor(dtype: torch.dtype, terms: int) -> int:
+    """What to divide a partial sum of `terms` by, so that it fits `dtype` as its terms did."""
+    return terms if dtype == torch.float16 else 1
+
+
+def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
+    """Choose the algorithm and the wires, and share the division out among the hops."""
+    axis = request.axis
+    if axis.size == 1:
+        return _exchange(request._replace(op="reduce-scatter"), Choice("local", "one rank"), None)
+    narrow = None if request.exact or policy.wire == "exact" else Wire.named(policy.wire)
+    if narrow and request.input_dtype.is_complex:
+        raise ValueError(
+            f"wire={policy.wire!r} cannot carry the complex gradient of {request.slots[0].name}. "
+            "Use wire='exact'."
+        )
+    if not _narrowed(request.reduce_dtype, narrow).narrow:
+        narrow = None
+    load = topology.Load(
+        elements=sum(math.prod(slot.shape) for slot in request.slots),
+        input_bytes=request.input_dtype.itemsize,
+        reduce_bytes=request.reduce_dtype.itemsize,
+        narrow=narrow.nbytes(CELL) / CELL if narrow else None,
+        op=request.op,
+    )
+    # A model-parallel axis seldom spans hosts, so it need not fit two levels.
+    asked = "auto" if request.exact and policy.algorithm == "two_level" else policy.algorithm
+    choice = topology.choose(asked, axis.backend, axis.hosts, load)
+    logger.debug("%s and others, on axis %s: %s (%s)", request.slots[0].name, axis.name, *choice)
+    if choice.algorithm == "native":
+        return _native(request, choice)
+    return _exchange(request, choice, narrow)
+
+
+def _narrowed(dtype: torch.dtype, narrow: Wire | None) -> Wire:
+    return narrow if narrow and narrow.bits < Wire(dtype).bits else Wire(dtype)
+
+
+def _native(request: Request, choice: Choice) -> CollectivePlan:
+    axis, wire, gathers = request.axis, Wire(request.reduce_dtype), request.op == "all-reduce"
+    layout = plan(request.slots, 1 if gathers else axis.size, wire)
+    # Before an fp16 sum DDP divides in full. FSDP2 takes the root, to underflow less.
+    bits = math.log2(predivide_factor(request.reduce_dtype, axis.size))
+    scale = 0.5 ** math.ceil(bits if gathers else bits / 2)
+    hop = Hop(axis, wire, request.divisor * scale)
+    return CollectivePlan(request, choice, layout, (hop,), scale=scale)
+
+
+def _exchange(request: Request, choice: Choice, narrow: Wire | None) -> CollectivePlan:
+    axis, hosts, slots = request.axis, request.axis.hosts, request.slots
+    if choice.algorithm == "two_level" and len(hosts.rows) == 1:
+        narrow = None  # it narrows only the hop between hosts
+    exact, sum_wire, order = (
+        Wire(request.input_dtype),
+        _narrowed(request.reduce_dtype, narrow),
+        None,
+    )
+    if choice.algorithm == "two_level" and hosts.nested:
+        near = next(row for row in hosts.rows if axis.rank in row)
+        far, early = (
+            hosts.columns[near.index(axis.rank)],
+            predivide_factor(sum_wire.dtype, len(near)),
+        )
+        hops: tuple[Hop, ...] = (
+            Hop(axis.for_exchange(near), exact, early),
+            Hop(axis.for_exchange(far), sum_wire, request.divisor / early),
+        )
+        order = tuple(itertools.chain(*hosts.columns))  # a neighbour gets its whole column's rows
+    else:
+        hops = (Hop(axis.for_exchange(), _narrowed(exact.dtype, narrow), request.divisor),)
+    wires = [hop.wire for hop in hops]
+    if request.op == "reduce-scatter":
+        return CollectivePlan(request, choice, plan(slots, axis.size, *wires), hops, order=order)
+    if len(hops) == 1 and exact.nbytes(plan(slots, 1, exact).size) * axis.size <= ONE_SHOT_BYTES:
+        return CollectivePlan(request, choice, plan(slots, 1, *wires, sum_wire), hops)
+    layout = plan(slots, 1, *wires, sum_wire, parts=axis.size)
+    return CollectivePlan(request, choice, layout, hops, sum_wire)

@@ -1,0 +1,100 @@
+"""The user's choices, and the kernels that follow from them."""
+
+import functools
+import logging
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal
+
+from shardsync_kernels import Kernels
+from shardsync_kernels.torch_ops import TorchKernels
+
+logger = logging.getLogger("shardsync")
+
+DEFAULT = sys.modules["shardsync"]  # `reduce=shardsync` means the default policy
+
+_CHOICES = {
+    "algorithm": ("auto", "exchange", "native", "two_level"),
+    "kernels": ("auto", "triton", "torch"),
+    "wire": ("exact", "bf16", "int8", "int4"),
+}
+
+
+@dataclass(frozen=True)
+class ReducePolicy:
+    """How gradients are reduced. Every rank must use the same policy.
+
+    Attributes:
+        algorithm: `"exchange"` is an all-to-all and one fused local sum, in rank order.
+            `"native"` is the backend's own reduce-scatter or all-reduce. `"two_level"` exchanges
+            inside each host and then across hosts. `"auto"` is `exchange` on gloo. On NCCL it
+            is `native`, except with a narrow wire or where an exchange saves many bytes in a host.
+        kernels: `"triton"`, `"torch"`, or `"auto"` for Triton on a GPU and torch on the CPU.
+        wire: `"exact"`, or a narrower format that is rounded stochastically.
+        seed: Makes the rounding of a narrow wire reproducible.
+        watch: Note which gradients are not finite, for `find_nonfinite`.
+    """
+
+    algorithm: Literal["auto", "exchange", "native", "two_level"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    wire: Literal["exact", "bf16", "int8", "int4"] = "exact"
+    seed: int = 0
+    watch: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        if type(self.seed) is not int:
+            raise TypeError(f"seed must be an int, not {self.seed!r}")
+        if not isinstance(self.watch, bool):
+            raise TypeError(f"watch must be True or False, not {self.watch!r}")
+        if self.algorithm == "native" and self.wire != "exact":
+            raise ValueError(
+                f"algorithm='native' cannot send wire={self.wire!r}, as the backend would sum in "
+                "that format. Use algorithm='auto', 'exchange' or 'two_level', or wire='exact'."
+            )
+
+
+Reduce = ReducePolicy | ModuleType  # what `reduce=` takes: a policy, or the `shardsync` module
+
+
+def as_policy(reduce: object, instead_of_none: str = "") -> ReducePolicy:
+    """The policy that a `reduce=` argument stands for."""
+    if isinstance(reduce, ReducePolicy):
+        return reduce
+    if reduce is DEFAULT:
+        return ReducePolicy()
+    hint = f" {instead_of_none}" if reduce is None else ""
+    raise TypeError(
+        f"reduce={reduce!r} is not valid. Pass the shardsync module (reduce=shardsync) or a "
+        f"policy (reduce=shardsync.ReducePolicy(...)).{hint}"
+    )
+
+
+@functools.cache
+def select_kernels(choice: str, device_type: str) -> Kernels:
+    """The kernels that `ReducePolicy.kernels` stands for on this kind of device."""
+    if choice == "torch" or (choice == "auto" and device_type != "cuda"):
+        return TorchKernels()
+    try:
+        from shardsync_kernels import triton_ops
+    except ImportError as error:
+        if choice == "triton":
+            raise RuntimeError(
+                f"kernels='triton' needs Triton ({error}). Install triton, or use kernels='torch'."
+            ) from error
+        logger.warning("Triton is missing (%s); gradients are packed with torch operations", error)
+        return TorchKernels()
+    if device_type == "cpu" and not triton_ops.INTERPRETED:
+        raise RuntimeError(
+            "kernels='triton' on the CPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before "
+            "Triton is imported, or use kernels='auto'."
+        )
+    if device_type != "cpu" and triton_ops.INTERPRETED:
+        raise RuntimeError(
+            "TRITON_INTERPRET=1 is set, and the interpreter cannot follow addresses on a GPU. "
+            "Unset it, or use kernels='torch'."
+        )
+    return triton_ops.TritonKernels()

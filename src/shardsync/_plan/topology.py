@@ -1,0 +1,107 @@
+"""Which algorithm a group should use, from its layout over hosts. Pure functions."""
+
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
+
+Op = Literal["reduce-scatter", "all-reduce"]
+
+# Each peer of an exchange costs NCCL a connection and its buffers. `auto` stays within this many,
+# and an exchange that was asked for goes in rounds of this many.
+MAX_PEERS = 64
+# Saving less than this is a tie: it buys about as much time as a second launch costs.
+MIN_SAVING = 256 * 1024
+# An exchange's NCCL communicator is capped at this many channels, about as few as can fill NVLink.
+MAX_CHANNELS = 8
+# NCCL's buffers for one channel to one peer, outside torch's allocator. Estimated, not measured.
+CHANNEL_BYTES = 12 * 2**20
+# The communicator is worth its memory if this many buckets save as many bytes as it holds.
+PAYBACK_BUCKETS = 16
+
+
+class Hosts:
+    """A group's ranks, by host. `rows[h]` lists the ranks on host `h`, in order."""
+
+    def __init__(self, names: Sequence[Hashable]) -> None:
+        by_name: dict[Hashable, list[int]] = {}
+        for rank, name in enumerate(names):
+            by_name.setdefault(name, []).append(rank)
+        self.rows = [tuple(ranks) for ranks in by_name.values()]
+        self.world = len(names)
+        self.widest = max(map(len, self.rows))
+        self.even = self.widest * len(self.rows) == self.world
+        # The ranks that hold the same position on their hosts, in order.
+        self.columns = [tuple(sorted(column)) for column in zip(*self.rows)]
+
+    @property
+    def nested(self) -> bool:
+        """Whether there are two levels to speak of."""
+        return len(self.rows) > 1 and self.widest > 1
+
+
+class Load(NamedTuple):
+    """A bucket's size, and the bytes that an element takes on each hop."""
+
+    elements: int
+    input_bytes: float  # on the first hop, where gradients are not yet summed
+    reduce_bytes: float  # in the backend's own reduction, and on later hops
+    narrow: float | None = None  # on a narrow wire
+    op: Op = "reduce-scatter"
+
+
+class Choice(NamedTuple):
+    """An algorithm, and for `explain` why it was taken."""
+
+    algorithm: str
+    reason: str
+
+
+def link_bytes(algorithm: str, hosts: Hosts, load: Load) -> float:
+    """Bytes sent over the slowest link: by one host, or by one rank if there is only one host."""
+    world, count = hosts.world, len(hosts.rows)
+    ring = (world - 1) / world  # a ring leaves each host once
+    across = (count - 1) / count if count > 1 else ring
+    first, later = (
+        min(size, load.narrow or size) for size in (load.input_bytes, load.reduce_bytes)
+    )
+    gathers = load.op == "all-reduce"
+    if algorithm == "native":
+        # NCCL's all-reduce can use a tree of hosts; its reduce-scatter cannot.
+        each = 2 * load.reduce_bytes * across if gathers else load.reduce_bytes * ring
+    elif algorithm == "two_level" and hosts.nested:
+        each = later * across * (2 if gathers else 1)
+    else:
+        flat = hosts.widest * (world - hosts.widest) / world if count > 1 else ring
+        each = first * flat + (later * ring if gathers else 0)
+    return load.elements * each
+
+
+def choose(asked: str, backend: str, hosts: Hosts, load: Load) -> Choice:
+    """The algorithm for a policy that has `asked` for one, or for `auto`."""
+    if asked == "two_level" and not hosts.even:
+        raise ValueError(
+            "algorithm='two_level' needs the same number of ranks on every host, but the hosts "
+            f"have {[len(row) for row in hosts.rows]}. Use algorithm='auto'."
+        )
+    if asked != "auto":
+        return Choice(asked, "set in the policy")
+    if backend == "gloo":
+        return Choice("exchange", "the default on gloo")
+    if load.narrow:
+        names = ["exchange", "two_level"] if hosts.nested and hosts.even else ["exchange"]
+        best = min(names, key=lambda name: link_bytes(name, hosts, load))
+        return Choice(best, "fewest bytes with a narrow wire")
+    if hosts.nested:
+        return Choice("native", "NCCL's own reduction uses the links between hosts best")
+    if hosts.world > MAX_PEERS:
+        return Choice("native", f"an exchange would have over {MAX_PEERS} peers")
+    exchange, native = (link_bytes(name, hosts, load) for name in ("exchange", "native"))
+    if native - exchange < MIN_SAVING:
+        return Choice("native", "nothing else sends notably fewer bytes")
+    if (native - exchange) * PAYBACK_BUCKETS < exchange_memory(hosts.world):
+        return Choice("native", "an exchange would save too little for its communicator's memory")
+    return Choice("exchange", f"{exchange / native:.0%} of native's bytes on the slowest link")
+
+
+def exchange_memory(world: int) -> int:
+    """What an exchange's NCCL communicator is expected to hold on each GPU."""
+    return (world - 1) * MAX_CHANNELS * CHANNEL_BYTES

@@ -1,0 +1,1 @@
+"""What the front ends share: a bucket's `Reduction`, the `Reducer`, and the writer of `.grad`."""

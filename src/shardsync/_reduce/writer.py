@@ -1,0 +1,61 @@
+"""The one place where a reduced gradient reaches `.grad`, and then the optimiser."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from .._torch.tensors import local_of
+
+
+class Param(Protocol):
+    """A parameter as a front end holds it."""
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        """The one that an optimiser sees."""
+
+    def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a gradient, as `.grad` must have it."""
+
+
+class Stepper(Protocol):
+    """An optimiser that steps during backward."""
+
+    def begin_step(self) -> None:
+        """Forget which parameters have been stepped."""
+
+    def admit(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Called as gradients arrive. Raises if one belongs to a step already taken."""
+
+    def step(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Called once their `.grad` is final."""
+
+
+class GradWriter:
+    """Writes a reducer's results. With a `stepper`, each is then applied and freed."""
+
+    stepper: Stepper | None = None
+
+    def write(
+        self,
+        results: Iterable[tuple[Param, torch.Tensor]],
+        then: Callable[[nn.Parameter], None] | None = None,
+    ) -> None:
+        """Set each `.grad`, or add to it, unless the result is in its memory already.
+
+        `then` is called on each parameter, before any is stepped.
+        """
+        written = []
+        for param, local in results:
+            parameter = param.parameter
+            if (old := parameter.grad) is None:
+                parameter.grad = param.wrap(local)
+            elif (existing := local_of(old)) is not local and local.numel():
+                existing.add_(local)
+            if then is not None:
+                then(parameter)
+            written.append(parameter)
+        if self.stepper is not None and written:
+            self.stepper.step(written)

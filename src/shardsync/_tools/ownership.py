@@ -1,0 +1,191 @@
+"""Who holds what: for each of this rank's parameters, the ranks that hold its shards or its copies.
+
+It follows from this rank's own model and meshes, so a change on one rank needs no communication.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._plan import marks
+from .._plan.axis import axis_name
+from .._torch.fsdp_group import groups_of
+from .._torch.modules import ignored_by_ddp
+from .._torch.tensors import root_mesh
+from .reducers import ddp_reducers_of, names_of
+
+# For modules or parameters, the ranks that hold copies of them. None is this rank alone.
+ReplicatedOver = Mapping[nn.Module | nn.Parameter, DeviceMesh | None]
+
+
+class Line(NamedTuple):
+    """The ranks on one mesh axis through this rank."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+
+class Holding(NamedTuple):
+    """This rank's part of one parameter."""
+
+    name: str
+    parameter: nn.Parameter
+    shards: int  # how many different pieces there are
+    shard: int  # which of them this rank holds
+    span: tuple[Line, ...]  # the axes over which the pieces and their copies lie
+    reduced_over: tuple[Line, ...]  # those of them on which something keeps the copies equal
+    stated: bool  # by the user, so that no other rank holds a copy
+
+
+class Ownership:
+    """The `holdings` of `models`, each parameter once, and all the `lines` that they span."""
+
+    def __init__(self, models: Sequence[nn.Module], replicated_over: ReplicatedOver | None) -> None:
+        parameters: dict[int, tuple[str, nn.Parameter]] = {}
+        self._data, self._marked = dict[int, list[Line]](), dict[int, list[Line]]()
+        self._ignored: set[int] = set()
+        self.meshes: dict[DeviceMesh, None] = {}
+        for model in models:
+            parameters |= self._read(model)
+        own = {
+            key: self._lines(getattr(p, "device_mesh", None)) for key, (_, p) in parameters.items()
+        }
+        data = {line: None for lines in self._data.values() for line in lines}
+        others = [line for lines in (*own.values(), *self._marked.values()) for line in lines]
+        # A TP axis counts even if no parameter is sharded over it.
+        others += [
+            line
+            for mesh in list(self.meshes)
+            for line in _lines(root_mesh(mesh))
+            if line.name == "tp"
+        ]
+        self.lines = tuple(dict.fromkeys([*data, *others]))
+        # Ranks on these see the same data, so what is not sharded over one is equal along it.
+        model_parallel = [
+            line for line in self.lines if all(len({*line.ranks} & {*d.ranks}) == 1 for d in data)
+        ]
+        stated, self.holdings = _by_parameter(replicated_over or {}, parameters), []
+        for key, (name, parameter) in parameters.items():
+            reduced = (*own[key], *self._data.get(key, ()), *self._marked.get(key, ()))
+            span: Iterable[Line] = self.lines  # nothing known reduces it, so the user does
+            if key in stated:
+                span = reduced = (*reduced, *self._lines(stated[key]))
+            elif key in self._data or key in self._ignored:
+                span = (*reduced, *model_parallel)
+            span = tuple(dict.fromkeys(span))
+            self.holdings.append(
+                Holding(name, parameter, *_shard(parameter), span, reduced, key in stated)
+            )
+
+    def _read(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
+        """Note what reduces each parameter. Gives them by `id`, as an optimiser sees them."""
+        names, sharded, found = names_of(model), {}, {}
+        for group in groups_of(*model.modules()):
+            axes = filter(None, map(group.data_group, ("shard", "replicate")))
+            lines = [_line(axis_name(mesh, dim, "dp"), each) for mesh, dim, each in axes]
+            for param in group.params():
+                sharded.update(dict.fromkeys(param.places, param.parameter))
+                self._data[id(param.parameter)] = lines
+        for reducer in ddp_reducers_of(model):
+            self._lines(reducer.mesh)
+            self._reduces(
+                reducer.model, reducer.parameters(), Line(reducer.axis.name, reducer.axis.ranks)
+            )
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                self._reduces(
+                    module.module, module.parameters(), _line("DDP", module.process_group)
+                )
+            for name, parameter in module.named_parameters(recurse=False):
+                parameter = sharded.get((module, name), parameter)
+                found[id(parameter)] = names[id(parameter)], parameter
+                if (mesh := marks.marked_mesh([(module, name)])) is not None:
+                    self._marked[id(parameter)] = self._lines(mesh)
+        return found
+
+    def _reduces(self, model: nn.Module, parameters: Iterable[nn.Parameter], line: Line) -> None:
+        names = ignored_by_ddp(model)
+        ignored = {id(parameter) for name, parameter in model.named_parameters() if name in names}
+        self._ignored |= ignored
+        for parameter in parameters:
+            if id(parameter) not in ignored:
+                self._data[id(parameter)] = [*self._data.get(id(parameter), ()), line]
+
+    def _lines(self, mesh: DeviceMesh | None) -> list[Line]:
+        if mesh is None:
+            return []
+        self.meshes[mesh] = None
+        return _lines(mesh)
+
+
+def _line(name: str, group: dist.ProcessGroup) -> Line:
+    return Line(name, tuple(dist.get_process_group_ranks(group)))
+
+
+def _lines(mesh: DeviceMesh) -> list[Line]:
+    dims = [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1]
+    return [_line(axis_name(mesh, dim, f"dimension {dim}"), mesh.get_group(dim)) for dim in dims]
+
+
+def _shard(parameter: torch.Tensor) -> tuple[int, int]:
+    count, index = 1, 0
+    if isinstance(parameter, DTensor):
+        mesh = parameter.device_mesh
+        for placement, size, at in zip(
+            parameter.placements, mesh.shape, mesh.get_coordinate() or ()
+        ):
+            if not placement.is_replicate():
+                count, index = count * size, index * size + at
+    return count, index
+
+
+def _by_parameter(stated: ReplicatedOver, known: Collection[int]) -> dict[int, DeviceMesh | None]:
+    """By a parameter's `id`. Of two statements the later holds."""
+    found: dict[int, DeviceMesh | None] = {}
+    for part, mesh in stated.items():
+        if mesh is not None and not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"replicated_over must give a DeviceMesh or None, not {mesh!r}")
+        keys = names_of(part).keys() if isinstance(part, nn.Module) else {id(part)}
+        if keys.isdisjoint(known):
+            raise ValueError(
+                f"replicated_over names a {type(part).__name__} with no parameter of the model. "
+                "Use the model's own modules or parameters as keys."
+            )
+        found.update(dict.fromkeys(keys, mesh))
+    return found
+
+
+def ranks_in(lines: Iterable[Line]) -> int:
+    """The size of the grid that `lines` span. They may be axes of several meshes, and so overlap.
+
+    A mesh numbers its ranks as digits do. An axis of `size` ranks that lie `stride` apart takes the
+    digits from `stride` up to `stride * size`, and the grid has every digit that any axis takes.
+    """
+    sets = {frozenset(line.ranks) for line in lines}
+    spans, size, reached = [], 1, 1
+    for ranks in [each for each in sets if not any(each < other for other in sets)]:
+        if (digits := _digits(sorted(ranks))) is None:
+            size *= len(ranks)
+        spans += digits or []
+    for low, high in sorted(spans):
+        size, reached = size * max(high // max(low, reached), 1), max(high, reached)
+    return size
+
+
+def _digits(ranks: Sequence[int]) -> list[tuple[int, int]] | None:
+    """The ranges of digits in which `ranks` differ, or None if they form no grid."""
+    offsets, found = [rank - ranks[0] for rank in ranks], []
+    while len(offsets) > 1:
+        stride = offsets[1]
+        size = next((i for i, at in enumerate(offsets) if at != i * stride), len(offsets))
+        if offsets != [at + i * stride for at in offsets[::size] for i in range(size)]:
+            return None
+        found.append((stride, stride * size))
+        offsets = offsets[::size]
+    return found

@@ -1,0 +1,85 @@
+"""Finding what reduces a model's gradients, and the two controls that every reducer has."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+from .._ddp.reducer import DDPReducer
+from .._ddp.registry import OWNER
+from .._fsdp.reducer import reducer_of
+from .._reduce.reducer import Reducer
+from .._torch.fsdp_group import groups_of
+
+
+def ddp_reducers_of(model: nn.Module) -> list[DDPReducer]:
+    found = dict.fromkeys(vars(module).get(OWNER) for module in model.modules())
+    return [reducer for reducer in found if reducer is not None]
+
+
+def reducers_of(model: nn.Module, caller: str) -> list[Reducer]:
+    """All of both front ends. If there is none, the error names the public function `caller`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    sharded = filter(None, map(reducer_of, groups_of(*model.modules())))
+    reducers: list[Reducer] = [*sharded, *ddp_reducers_of(model)]
+    if not reducers:
+        raise ValueError(
+            f"shardsync.{caller}: shardsync reduces nothing in model ({type(model).__name__}). "
+            "Call shardsync.fully_shard, attach or replicate on it first."
+        )
+    return reducers
+
+
+def names_of(model: nn.Module) -> dict[int, str]:
+    """Parameter names by `id`, whether or not FSDP2 has the unsharded ones in place just now."""
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for group in groups_of(*model.modules()):
+        for param in group.params():
+            module, name = param.places[0]
+            names.setdefault(id(param.parameter), prefixes.get(module, "") + name)
+    return names
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Accumulate `model`'s gradients locally. The first backward after the block reduces the total.
+
+    Raises:
+        ValueError: If shardsync reduces nothing in `model`.
+    """
+    reducers_of(model, "no_sync")
+    groups = [(group, group.sync) for group in groups_of(*model.modules())]
+    replicated = [(reducer, reducer.sync) for reducer in ddp_reducers_of(model)]
+    for group, _ in groups:
+        group.sync = (False, False)
+    for reducer, _ in replicated:
+        reducer.sync = False
+    try:
+        yield
+    finally:
+        for group, flags in groups:
+            group.sync = flags
+        for reducer, flag in replicated:
+            reducer.sync = flag
+
+
+def reset(model: nn.Module) -> None:
+    """Drop all of `model`'s gradients, reduced or not, and whatever a failed backward left behind.
+
+    Call it on every rank, with the outermost module.
+
+    Raises:
+        ValueError: If shardsync reduces nothing in `model`.
+    """
+    reducers = reducers_of(model, "reset")
+    for group in groups_of(*model.modules()):
+        group.abandon_iteration()
+        for param in group.params():
+            param.drop_gradient()
+    for reducer in reducers:
+        reducer.reset()
+        if reducer.writer.stepper is not None:
+            reducer.writer.stepper.begin_step()
+    model.zero_grad()

@@ -1,0 +1,148 @@
+"""Process groups of shardsync's own, and the collectives whose names or costs differ by release.
+
+NCCL runs one collective at a time on a communicator, in the order of issue. On the model's groups,
+a late tensor-parallel sum would hold up the next block's backward, and `replicate`'s buckets could
+interleave differently on each rank with FSDP's or SyncBatchNorm's calls.
+
+They are made by the function behind `dist.new_group`, so torch builds the backend, wraps it for
+debugging, and destroys or aborts it with the rest. `new_group` itself will not do: it names groups
+by a counter that every rank of the job must advance alike, and with a bound device it splits the
+default communicator, which is collective over the whole job. Pipeline stages and subgroups need
+groups that only their members make.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import version
+
+c10d: Any = dist.distributed_c10d
+_PREFIX = "shardsync-"
+_BROADCAST_BYTES = 64 * 2**20
+
+default_group = c10d._get_default_group
+# torch 2.13 renamed these three.
+all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_ALL_TO_ALL = (
+    "all_to_all_single" if hasattr(dist.ProcessGroup, "all_to_all_single") else "alltoall_base"
+)
+_BLOCKING = c10d.AllToAllOptions()
+_BLOCKING.asyncOp = False  # NCCL then runs on the current stream
+
+
+def all_to_all(group: dist.ProcessGroup, send: torch.Tensor, receive: torch.Tensor) -> None:
+    """`dist.all_to_all_single` without its argument checks, which cost more than the call."""
+    if (work := getattr(group, _ALL_TO_ALL)(receive, send, [], [], _BLOCKING)) is not None:
+        work.wait()
+
+
+def broadcast(group: dist.ProcessGroup, tensors: Sequence[torch.Tensor], source: int) -> None:
+    """Overwrite `tensors` with those of the group's rank `source`, in few messages."""
+    dist._broadcast_coalesced(group, list(tensors), _BROADCAST_BYTES, source)
+
+
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    return [device.type for device in group._device_types]
+
+
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    return group not in c10d._world.pg_map
+
+
+def destroy_own_groups(purpose: str) -> None:
+    """Destroy this rank's groups for `purpose`, and those for purposes derived from it."""
+    for group, name in list(c10d._world.pg_names.items()):
+        if name.startswith(f"{_PREFIX}{purpose}-"):
+            dist.destroy_process_group(group)
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """The name under which torch built `group`'s backend for `device`, such as `nccl2`."""
+    by_device = c10d.BackendConfig(dist.get_backend_config(group)).get_device_backend_map()
+    if device.type not in by_device:
+        raise ValueError(
+            f"the process group has no backend for {device.type} tensors, only for "
+            f"{', '.join(by_device)}. Move the model, or name one in init_process_group."
+        )
+    return str(by_device[device.type])
+
+
+def own_group(
+    ranks: tuple[int, ...],
+    purpose: str,
+    like: dist.ProcessGroup,
+    device: torch.device,
+    max_channels: int | None = None,
+) -> dist.ProcessGroup:
+    """The group of `ranks` for `purpose`, made once, with the backend and timeout of `like`.
+
+    Making it blocks until all of `ranks` do. `max_channels` caps an NCCL communicator's channels.
+    """
+    backend = backend_name(like, device)
+    digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
+    name = f"{_PREFIX}{purpose}-{backend}-{digest}"
+    for group, known in list(c10d._world.pg_names.items()):
+        if known == name:
+            return group
+    if backend == "mpi":
+        raise ValueError("MPI cannot make a group without the whole job. Use gloo or NCCL.")
+
+    theirs = like._get_backend(device)
+    theirs = getattr(theirs, "wrapped_pg", theirs)  # TORCH_DISTRIBUTED_DEBUG wraps it
+    their_options: Any = getattr(theirs, "options", None)
+    timeout = getattr(their_options, "_timeout", dist.default_pg_timeout)
+    options = None
+    if backend.startswith("nccl"):
+        options = c10d.ProcessGroupNCCL.Options()
+        options.is_high_priority_stream = getattr(their_options, "is_high_priority_stream", False)
+        options._timeout = timeout
+        if max_channels is not None:
+            options.config.max_ctas = max_channels
+    _leave_out_of_count()
+    with _unbound(default_group()):
+        group, _ = c10d._new_process_group_helper(
+            len(ranks), ranks.index(dist.get_rank()), list(ranks), dist.Backend(backend),
+            c10d._get_default_store(), name, backend_options=options, timeout=timeout,
+            pg_tag=name,  # or functional collectives could take it for the user's on these ranks
+            device_id=_bound(device) if options else None, group_desc=f"{_PREFIX}{purpose}",
+        )  # fmt: skip
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def _bound(device: torch.device) -> torch.device:
+    """A device for NCCL to connect on at once. It would otherwise guess one from the rank."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
+@contextlib.contextmanager
+def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
+    """Keep torch from splitting the default communicator."""
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
+
+
+class _Names(dict[dist.ProcessGroup, str]):
+    """torch's table of group names, with shardsync's groups left out of its length."""
+
+    def __len__(self) -> int:
+        return sum(not name.startswith(_PREFIX) for name in self.values())
+
+
+def _leave_out_of_count() -> None:
+    """Up to 2.13, torch derives some groups' names from how many groups a rank has.
+
+    Ranks that had made different numbers of shardsync's would wait for each other for ever.
+    """
+    if version.installed() < (2, 14) and type(c10d._pg_names) is dict:
+        c10d._pg_names = _Names(c10d._pg_names)

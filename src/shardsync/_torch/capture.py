@@ -1,0 +1,68 @@
+"""CUDA graph capture.
+
+A replay repeats the kernels and their arguments, and runs no Python. So a captured step must read
+no device value, upload nothing, and use only tables that outlive the graph.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+
+WARM_UP = (
+    "Run the same step eagerly first, with the same parameters in use and the same sync settings."
+)
+
+_kept: dict[int, Any] = {}
+
+
+def capturing() -> bool:
+    """Whether the current stream is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse(what: str, cure: str) -> None:
+    """Raise if a graph is being captured."""
+    if capturing():
+        raise RuntimeError(f"shardsync: {what} cannot be captured in a CUDA graph. {cure}")
+
+
+def keep(owner: Any) -> None:
+    """Never free `owner`, whose device tables a graph reads. torch does not say when one dies."""
+    _kept[id(owner)] = owner
+
+
+class Uploads:
+    """Small constant tensors on a device, each uploaded once and without blocking the host.
+
+    The first use orders the upload on its stream, so one owner must use them on one stream a step.
+    """
+
+    _MOST = 64
+    _RUNS = 8  # of equal values, up to which fills, which a graph can hold, replace the upload
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._tensors: dict[Any, torch.Tensor] = {}
+
+    def get(
+        self, values: tuple[Any, ...], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        key = (values, dtype, device)
+        if (tensor := self._tensors.get(key)) is not None:
+            if capturing():
+                keep(tensor)
+            return tensor
+        runs = [(value, len(list(run))) for value, run in itertools.groupby(values)]
+        if len(runs) <= self._RUNS:
+            tensor = torch.empty(len(values), dtype=dtype, device=device)
+            for (value, _), part in zip(runs, tensor.split([count for _, count in runs])):
+                part.fill_(value)
+        else:
+            refuse(self._what, WARM_UP)
+            tensor = torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+        if not capturing():  # or only a replay would fill it
+            if len(self._tensors) >= self._MOST:
+                del self._tensors[next(iter(self._tensors))]
+            self._tensors[key] = tensor
+        return tensor

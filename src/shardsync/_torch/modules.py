@@ -1,0 +1,71 @@
+"""A module's own registries, which are far quicker to read than `named_parameters` and its kin."""
+
+import gc
+import traceback
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import stateless
+
+
+def _registry(module: nn.Module, name: str) -> Any:
+    """The live dict. A scripted module has none, and cannot gain members, so a copy will do."""
+    found = vars(module).get(name, {})
+    return found if isinstance(found, dict) else dict(found.items())
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    return _registry(module, "_parameters")
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return _registry(module, "_buffers")
+
+
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return _registry(module, "_modules")
+
+
+def ignored_by_ddp(model: nn.Module) -> set[str]:
+    """The names of the parameters and buffers that DistributedDataParallel would leave alone."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The stock DDP wrapper whose forward is running, if one is."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def ddp_with_hook_state(state: object) -> DistributedDataParallel | None:
+    """The stock DDP wrapper whose communication hook has `state`. Slow, but a hook is not told."""
+    wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    hooked = ((ddp, each) for ddp in wrappers for _, each in vars(ddp).get("_comm_hooks", ()))
+    return next((ddp for ddp, each in hooked if each is state), None)
+
+
+def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether `join(divide_by_initial_world_size=False)` holds. DDP leaves that to its hook."""
+    return ddp._join_config.enable and not ddp._divide_by_initial_world_size
+
+
+def take_joinable(model: nn.Module) -> Any:
+    """What `Join` has left on `model`, as an object of its own. None if it has left nothing."""
+    if "_join_config" not in vars(model):
+        return None
+    names = ("_join_config", "join_device", "join_process_group")
+    found = SimpleNamespace(**{name: vars(model).pop(name) for name in names})
+    found.enabled, found.throws = (
+        found._join_config.enable,
+        found._join_config.throw_on_early_termination,
+    )
+    return found
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has swapped other tensors in for one call. Slow."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals is vars(stateless) for frame in frames)

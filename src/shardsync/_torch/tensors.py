@@ -1,0 +1,63 @@
+"""What torch knows about a tensor and does not say in public."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+foreach_norm = torch._foreach_norm
+foreach_mul_ = torch._foreach_mul_
+assert_async = torch._assert_async
+stored_values = torch.Tensor._values  # of a sparse tensor that need not be coalesced
+root_mesh = DeviceMesh._get_root_mesh
+
+
+class Placed(NamedTuple):
+    """A DTensor parameter's mesh, placements and global shape, before any FSDP sharding."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: tuple[int, ...]
+    data_axes: Collection[int] = ()
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, outside autograd. Any other tensor as it is."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor whose memory holds `tensor`'s values."""
+    if type(tensor) is not torch.Tensor:
+        if isinstance(tensor, AsyncCollectiveTensor):
+            tensor = tensor.wait()
+        elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, which knows how to copy itself
+            dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            dense.copy_(tensor)
+            return dense
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+def owns_memory(tensor: torch.Tensor | None) -> bool:
+    """Whether `tensor` is plain, and no other tensor shares its memory."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_conj() or tensor.is_neg())
+        # The storage's Python object counts as a user too.
+        and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+    )
+
+
+def was_changed_in_place(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
+def identities(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    """Numbers that change if a tensor is replaced, even in place by `swap_tensors`."""
+    return [id(getattr(tensor, "__dict__", None)) for tensor in tensors]

@@ -1,0 +1,122 @@
+"""The source keeps its layers, has no import circle, and torch's private names in one folder."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Each may import those before it. `_fsdp` and `_ddp` may not import each other either.
+LAYERS = [
+    "shardsync_kernels",
+    "_torch",
+    "_plan",
+    "_comm",
+    "_reduce",
+    "_fsdp",
+    "_ddp",
+    "_tools",
+    "_legacy",
+    "_demo",
+]
+TUPLE_METHODS = {"_replace", "_fields", "_asdict"}
+
+
+def sources():
+    found = {}
+    for folder in (ROOT / "src", ROOT / "kernels"):
+        for path in folder.rglob("*.py"):
+            found[".".join(path.relative_to(folder).with_suffix("").parts)] = path.read_text()
+    return found
+
+
+def imports(module, text, known):
+    """The modules among `known` that `text` imports, inside functions and for types too."""
+    found = set()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            names = [[alias.name] for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = [*module.split(".")[: -node.level or 0], *filter(None, [node.module])]
+            names = [[*base, alias.name] for alias in node.names]
+        else:
+            continue
+        for *base, last in names:
+            options = [[*base, last], [*base, last, "__init__"], base, [*base, "__init__"]]
+            found.update([name for name in map(".".join, options) if name in known][:1])
+    return found
+
+
+def layer(module):
+    top, second, *_ = module.split(".")
+    return top if top == "shardsync_kernels" else second
+
+
+def faults(files):
+    graph = {module: imports(module, text, files) for module, text in files.items()}
+    found = []
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as circle:
+        found.append(f"a circle: {circle.args[1]}")
+    for module, text in files.items():
+        for other in (
+            graph[module] if (own := layer(module)) not in ("__init__", "__main__") else ()
+        ):
+            if layer(other) not in LAYERS[: LAYERS.index(own) + 1] or (own, layer(other)) == (
+                "_ddp",
+                "_fsdp",
+            ):
+                found.append(f"{module} imports {other}")
+        if own != "_torch":
+            found += [f"{module} uses {name}" for name in private_names(text, own)]
+    return found
+
+
+def private_names(text, layer):
+    """Those that the file does not define itself."""
+    nodes = list(ast.walk(ast.parse(text)))
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | TUPLE_METHODS
+    used = []
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            if isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self":
+                own.add(node.attr)
+            used.append(node.attr)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif (
+            isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("torch")
+        ):
+            used += [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Import):
+            used += [part for alias in node.names for part in alias.name.split(".")]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            used += [each.value for each in node.args[1:2] if isinstance(each, ast.Constant)]
+    private = [name for name in used if name.startswith("_") and not name.endswith("__")]
+    # torch documents its foreach operations, and the kernels cannot import `_torch`.
+    allowed = "_foreach_" if layer == "shardsync_kernels" else " "
+    return [name for name in private if name not in own and not name.startswith(allowed)]
+
+
+def test_the_source():
+    files = sources()
+    assert len(files) > 50 and faults(files) == []
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "fault"),
+    [
+        ("_plan.axis", "from .._comm import streams", "imports shardsync._comm.streams"),
+        ("_ddp.header", "from .._fsdp.root import RootState", "imports shardsync._fsdp.root"),
+        ("_ddp.header", "def f():\n from .rounds import Rounds", "a circle"),
+        ("_ddp.header", "tensor._local_tensor", "uses _local_tensor"),
+        ("_ddp.header", "getattr(tensor, '_version')", "uses _version"),
+        ("_ddp.header", "from torch._C import Future", "uses _C"),
+    ],
+)
+def test_the_check_notices(module, line, fault):
+    files = sources()
+    files[f"shardsync.{module}"] += line
+    assert any(fault in found for found in faults(files))
