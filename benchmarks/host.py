@@ -7,6 +7,7 @@ Triton contenders run the real launch code up to a stand-in for the driver.
 import contextlib
 import functools
 import importlib.util
+import inspect
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg
 
 import shardsync
 from shardsync import ReducePolicy
@@ -59,13 +60,22 @@ def as_on_a_gpu(device: str) -> Iterator[None]:
         yield
 
 
+def empty_collectives() -> contextlib.AbstractContextManager[Any]:
+    """From torch 2.16 the fake group fills its outputs in Python, at a cost that varies."""
+    fake = getattr(fake_pg, "FakeProcessGroup", None)
+    if not inspect.isfunction(getattr(fake, "all_to_all_single", None)):
+        return contextlib.nullcontext()
+    names = ("all_to_all_single", "reduce_scatter_single", "allreduce")
+    return mock.patch.multiple(fake, **dict.fromkeys(names, lambda self, *_: self._work([])))
+
+
 class Blocks(nn.ModuleList):
     def forward(self) -> torch.Tensor:
         return torch.stack([block() for block in self]).sum()
 
 
 def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
-    dist.init_process_group("fake", rank=0, world_size=16, store=FakeStore())
+    dist.init_process_group("fake", rank=0, world_size=16, store=fake_pg.FakeStore())
     mesh, rows = init_device_mesh(device, (8, 2), mesh_dim_names=("dp", "tp")), []
 
     def contender(case: Case, reduce: Any) -> harness.Contender:
@@ -82,7 +92,8 @@ def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
                 with as_on_a_gpu(device):
                     ours[f"{algorithm}, Triton"] = contender(case, ReducePolicy(algorithm))
         for name in ours:  # in pairs, or shardsync's contenders would warm each other's caches
-            results = harness.race({"stock": stock, name: ours[name]}, repeats, "cpu")
+            with empty_collectives():
+                results = harness.race({"stock": stock, name: ours[name]}, repeats, "cpu")
             for row in results.values():
                 row.update({key: row[key] / blocks for key in ("ms", "q1", "q3")})
             rows += harness.beside(case.name, results)
@@ -92,7 +103,7 @@ def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
 
 def planning(algorithm: str) -> harness.Row:
     """A Llama-3 70B block on 512 hosts of 8 ranks."""
-    dist.init_process_group("fake", rank=0, world_size=4096, store=FakeStore())
+    dist.init_process_group("fake", rank=0, world_size=4096, store=fake_pg.FakeStore())
     cpu, slots = torch.device("cpu"), [Slot(s, 0) for s in llama_block(8192, 28672, 1024)]
     samples = []
     for _ in range(9):

@@ -75,6 +75,7 @@ def block_for(*wires: Wire) -> int:
 
 
 _compiled: dict[Any, Any] = {}
+_SCALARS = {int, float, type(None)}
 
 
 def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *constants: int) -> None:
@@ -89,7 +90,7 @@ def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *const
     if tuning.shortcut and not INTERPRETED:
         device = triton.runtime.driver.active.get_current_device()
         settings = (id(kernel), device, tuning.warps, tuning.registers)
-        variant = (*settings, *constants, *map(_signature, arguments))
+        variant = (*settings, *constants, *_signatures(arguments))
         if variant in _compiled:
             _compiled[variant][(*grid, 1)](*everything)
             return
@@ -100,13 +101,14 @@ def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *const
         _compiled[variant] = compiled
 
 
-def _signature(argument: Any) -> Any:
-    kind = type(argument)
-    if kind is int or kind is float or argument is None:
-        return kind
-    if kind is tuple:  # of words, or of rows that are alike
-        return len(argument), _signature(argument[0])
-    return (argument.dtype, argument.data_ptr() % 16)
+def _signatures(arguments: Sequence[Any]) -> list[Any]:
+    """What Triton compiles a variant for. A tuple holds words, or rows that are alike."""
+    return [
+        kind if (kind := type(each)) in _SCALARS
+        else (len(each), *_signatures(each[:1])) if kind is tuple
+        else (each.dtype, each.data_ptr() % 16)
+        for each in arguments
+    ]  # fmt: skip
 
 
 def launches(

@@ -104,6 +104,8 @@ class InFlight:
 
     def release(self, keep: int = 0) -> None:
         """Wait for all but the last `keep` batches, let them go, and begin another."""
+        if not keep and not any(self._batches):
+            return
         while len(self._batches) > keep:
             for event, _ in self._batches[0]:
                 self._device.current_stream().wait_event(event)

@@ -58,7 +58,7 @@ class BufferPool:
                 empty = torch.empty(0, dtype=dtype, device=self.device)
                 return empty.set_(self.free.pop(index), 0, shape, (shape[1], 1))  # type: ignore[arg-type]
         del self.free[-1:]  # too small, so replace it
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(size=shape, dtype=dtype, device=self.device)
 
     def release(self, buffers: Sequence[torch.Tensor]) -> None:
         if self._keeps:

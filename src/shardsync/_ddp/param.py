@@ -69,7 +69,7 @@ class ReplicatedParam:
         ):
             return gradient
         if self.spec.order is None:
-            return torch.empty(self.shape, dtype=self.spec.dtype, device=self._device)
+            return torch.empty(size=self.shape, dtype=self.spec.dtype, device=self._device)
         return torch.empty_strided(
             self.shape, self._strides, dtype=self.spec.dtype, device=self._device
         )

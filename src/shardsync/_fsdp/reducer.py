@@ -21,6 +21,7 @@ from .._reduce.bucket import Bucket
 from .._reduce.reducer import Reducer, State, failure
 from .._torch import autograd
 from .._torch.fsdp_group import ParamGroup, Settings, untyped
+from .._torch.fsdp_param import ShardedParam
 from .._torch.pipelining import listen_to_calling_stage
 from . import outputs
 from .planner import Planner, agree_on_groups
@@ -179,7 +180,7 @@ class FSDPReducer(Reducer):
         return any(map(autograd.will_run, calls))
 
     def _holds_gradients(self) -> bool:
-        return any(param.holds_gradient() for param in self._params)
+        return any(map(ShardedParam.holds_gradient, self._params))
 
     def _owes_reduction(self, settings: Settings) -> bool:
         """Whether to reduce although backward did not enter this group, on this rank at least."""

@@ -51,7 +51,7 @@ class Targets:
             adds = local is not None and not param.offloaded and local.is_contiguous()
             if local is None or not adds:
                 dtype = sharded.grad_dtype or precision.stored_dtype()
-                local = torch.empty(shape, dtype=dtype, device=device)
+                local = torch.empty(size=shape, dtype=dtype, device=device)  # quicker by keyword
             self.tensors.append(local)
             self.accumulate.append(adds)
 

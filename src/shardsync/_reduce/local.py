@@ -1,5 +1,6 @@
 """From a gradient as autograd gives it to the plain local tensor that enters the bucket."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,17 @@ class Preparation(NamedTuple):
 
 
 NONE = Preparation()
+
+
+def unready(specs: Sequence[GradSpec], gradients: Sequence[torch.Tensor | None]) -> list[int]:
+    """The indices of the gradients that cannot enter a bucket just as they are."""
+    return [
+        index
+        for index, (spec, each) in enumerate(zip(specs, gradients))
+        if type(each) is not torch.Tensor
+        or each.layout is not torch.strided
+        or spec.placed or spec.order or each.is_conj() or each.is_neg()
+    ]  # fmt: skip
 
 
 def check(spec: GradSpec, gradient: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ def _advances(
     [Callable[Concatenate["Reduction", _P], None]], Callable[Concatenate["Reduction", _P], None]
 ]:
     """For the method that takes a reduction from `before` to the next state, or else to FAILED."""
-    after = Progress(before.value + 1)
+    after, failed = Progress(before.value + 1), Progress.FAILED
 
     def decorate(
         method: Callable[Concatenate["Reduction", _P], None],
@@ -46,7 +46,7 @@ def _advances(
             assert self.progress is before, (
                 f"{method.__name__} on a reduction that is {self.progress}"
             )
-            self.progress = Progress.FAILED
+            self.progress = failed
             method(self, *args, **kwargs)
             self.progress = after
 
@@ -103,7 +103,7 @@ class Reduction:
         if not self._rows:
             self._pack(tp_scatter(self.bucket, plan, self.tensors, self._preparations))
         self.sums = earlier.sums if earlier else {
-            index: torch.empty(plan.shapes[index], dtype=plan.spec.sum_dtype, device=device)
+            index: torch.empty(size=plan.shapes[index], dtype=plan.spec.sum_dtype, device=device)
             for index in plan.unfinished
         }  # fmt: skip
         outputs = [*targets, *[self._rows[0]] * (len(plan.shapes) - len(targets))]
@@ -157,10 +157,12 @@ class Reduction:
     def _resolve(self) -> None:
         """Check every gradient before any is touched, since redistributing one is a collective."""
         specs, tensors = self.bucket.spec.grads, self.tensors
-        for spec, gradient in zip(specs, tensors):
-            if gradient is not None and (spec.placed or type(gradient) is not torch.Tensor):
-                local.check(spec, gradient)
-        for index, (spec, gradient) in enumerate(zip(specs, tensors)):
+        unready = local.unready(specs, tensors)
+        for index in unready:
+            if (gradient := tensors[index]) is not None:
+                local.check(specs[index], gradient)
+        for index in unready:
+            spec, gradient = specs[index], tensors[index]
             if isinstance(gradient, DTensor):
                 self.bucket.placements[index] = gradient.placements
             tensors[index], preparation = local.localize(spec, gradient)
