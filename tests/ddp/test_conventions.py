@@ -122,6 +122,25 @@ def test_ddps_own_join_with_ddp_hook(divide_by_all, options):
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_join_takes_models_in_any_order(order):
+    models = [replicate(Handover(torch.zeros(4))) for _ in range(2)]
+    with Join(models[::order]):
+        for step in range(1 + dist.get_rank()):
+            for model in models:
+                model.zero_grad()
+            sum(model(torch.ones(4)) for model in models).backward()
+            assert all(model.p0.grad.eq((4 - step) / 4).all() for model in models)
+
+
+def test_a_frozen_layer_that_was_made_in_inference_mode():
+    model, single = twins(Net())
+    with torch.inference_mode():
+        model.teacher = nn.Linear(2, 2).requires_grad_(False)
+    backward(replicate(model), single)
+    assert_near(model.out.weight.grad, single.out.weight.grad)
+
+
 def test_join_with_accumulation_keeps_the_buffers_of_a_rank_that_has_data():
     model = replicate(nn.BatchNorm1d(WIDTH))
     with Join([model]):

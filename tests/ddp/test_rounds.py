@@ -167,6 +167,39 @@ def test_one_rank_alone_may_have_the_optimiser():
             optimizer.step()
 
 
+def test_one_rank_may_step_and_send_its_weights():
+    model, single = replicated(Net())
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, single)]
+    for step in range(3):
+        backward(model, single, step)
+        assert_grads(model, single)
+        for optimizer in optimizers[dist.get_rank() > 0 :]:
+            optimizer.step()
+        for parameter in model.parameters():
+            dist.broadcast(parameter.data, 0)
+
+
+def test_one_rank_may_step_before_training_as_a_checkpoint_does():
+    model, single = replicated(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    if dist.get_rank() == 0:
+        optimizer.step()
+    backward(model, single)
+    assert_grads(model, single)
+
+
+def test_a_stray_backward_is_noticed_after_a_step_that_changes_nothing():
+    model = replicate(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with pytest.raises(RuntimeError, match=r"shardsync\.no_sync"):
+        if dist.get_rank() == 1:
+            model(data()).backward()
+        for step in range(5):
+            model(data(step=step)).backward()
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] = 0.1
+
+
 def test_a_layer_that_only_one_rank_gains_raises_everywhere():
     model = replicate(Net())
     if dist.get_rank() == 2:

@@ -169,3 +169,19 @@ def test_the_user_can_state_who_owns_what():
 )
 def test_the_size_of_a_grid_of_overlapping_axes(lines, size):
     assert ranks_in([Line("", ranks) for ranks in lines]) == size
+
+
+@pytest.mark.parametrize("how", ["replicate", "ddp", "ddp.module"])
+def test_an_ignored_parameter_that_only_some_ranks_have(how):
+    model = Handover(torch.zeros(4))
+    if how != "replicate":  # DDP reduces a root's own parameter in spite of the list
+        model._ddp_params_and_buffers_to_ignore = ["expert.p0", "p0"]
+    elif dist.get_rank() < 2:
+        model._ddp_params_and_buffers_to_ignore = ["expert.p0"]
+    if dist.get_rank() < 2:
+        model.expert = Handover(torch.zeros(1))
+        model.expert.p0.grad = torch.tensor([3.0 + dist.get_rank()])
+    wrap = shardsync.replicate if how == "replicate" else nn.parallel.DistributedDataParallel
+    wrapped = wrap(model)
+    model.p0.grad = torch.full((4,), 6.0)
+    assert clip_grad_norm_(model if how == "ddp.module" else wrapped, math.inf) == 13

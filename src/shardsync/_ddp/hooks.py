@@ -34,7 +34,8 @@ class ParamHooks:
         self.remove()
         self._marks_version, reference = marks.version, weakref.ref(self)
         for index, (_, parameter, places) in enumerate(self._registry.infos):
-            if parameter.is_floating_point() or parameter.is_complex():
+            inexact = parameter.is_floating_point() or parameter.is_complex()
+            if inexact and not parameter.is_inference():
                 trainable = parameter.requires_grad
                 parameter.requires_grad_(True)
                 arrived = functools.partial(_arrived, reference, index)

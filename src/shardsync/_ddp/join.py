@@ -1,5 +1,6 @@
 """torch's `Join`, for ranks with uneven amounts of data."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,8 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from .._plan.axis import Axis
 from .._torch import c10d
 from .._torch.modules import take_joinable
+
+_numbers = itertools.count(1)
 
 
 class JoinContext(JoinHook):
@@ -27,6 +30,7 @@ class JoinContext(JoinHook):
         finish: Callable[[int], None],
     ) -> None:
         self.divides_by_all, self.joined = divides_by_all, False
+        self.number = next(_numbers)  # rises along the list given to `Join`
         self._model, self._axis, self._shadow, self._finish = model, axis, shadow, finish
         group = axis.parent
         if tuple(dist.get_process_group_ranks(group)) != axis.ranks:

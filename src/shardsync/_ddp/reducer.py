@@ -11,12 +11,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._plan.agreement import union
 from .._plan.axis import Axis
 from .._reduce.bucket import Bucket
 from .._reduce.reducer import Reducer, State, failure
 from .._torch import c10d
 from .._torch.autograd import BackwardPass, in_backward
-from .._torch.modules import in_functional_call, running_ddp
+from .._torch.modules import ignored_by_ddp, in_functional_call, running_ddp
 from .._torch.pipelining import listen_to_calling_stage
 from .backward import BackwardState
 from .buffers import BufferSync, broadcast, describe
@@ -90,6 +91,8 @@ class DDPReducer(Reducer):
         buffers = registry.buffers if self.planner.options.broadcast_buffers else dict
         remarks = [f"buffer {name} {kind}" for name, kind in describe(buffers()).items()]
         self.planner.adopt(registry, [*remarks, f"{len(new)} new parameters"])
+        # Whether any rank may have parameters of its own, so that all must take part in a norm.
+        self.ignores = True in union([self.axis], {bool(ignored_by_ddp(self.model))})
         broadcast([*new, *buffers().values()], self.axis)
         hooks = ParamHooks(registry, self._on_gradient)
         if old is not None:
@@ -177,10 +180,12 @@ class DDPReducer(Reducer):
     def _end_backward(self) -> None:
         """Finish every model of this backward: first all send, then all wait, oldest first.
 
-        So no rank waits on one model while a peer waits for its buckets of another.
+        So no rank waits on one model while a peer waits for its buckets of another. Within `Join`
+        they wait in the order of its list, which a rank that has joined follows.
         """
         live = list(_reducers.values())
         ending = [each for each in live if each.state is State.BACKWARD and each._backward.ending]
+        ending.sort(key=lambda each: each.protocol.join.number if each.protocol.join else 0)
         sent = []
         with torch.no_grad():
             for each in ending:

@@ -40,9 +40,10 @@ class Rounds:
         self.join: JoinContext | None = None
         self.count = 0
         self.watched: list[tuple[Sequence[nn.Parameter], torch.Tensor]] = []
-        self.stepped: bool | None = False  # since the last round. None says nothing to the peers
+        self.stepped: bool | None = None  # since the last round. None says nothing to the peers
         self.expected: dict[int, int] = {}  # for gradients that arrive more than once a backward
         self._has_optimizer = True  # as far as is known
+        self._doubts = 0  # for how many more rounds the ranks compare their weights
 
     def begin(
         self, early: bool = False, create_graph: bool = False, withholds: bool = False
@@ -128,11 +129,20 @@ class Rounds:
                 "shardsync: the ranks differ. Modules or parameters were added or replaced on some "
                 "ranks only. Change the model alike on all, and call shardsync.replicate again."
             )
-        if not (header.stepped and header.not_stepped):
+        if header.stepped and header.not_stepped:
+            if own.not_stepped:
+                self._has_optimizer = _is_optimized(self.planner.registry.index.keys())
+            if True in union(self.planner.axes, {own.not_stepped and self._has_optimizer}):
+                self._doubts = 3  # since a first step at a learning rate of 0 changes nothing
+        if not self._doubts or self.join is not None or capture.capturing():
             return
-        if own.not_stepped:  # it may get its weights from a rank that does step
-            self._has_optimizer = _is_optimized(self.planner.registry.index.keys())
-        if True in union(self.planner.axes, {own.not_stepped and self._has_optimizer}):
+        # A rank that does not step may get its weights from one that does.
+        self._doubts -= 1
+        weights = [local_of(p).detach().real for p in self.planner.registry.parameters]
+        sums = [each.sum(dtype=torch.float64).item() for each in weights]
+        differ = len(union([self.planner.axis], {repr(sums)})) > 1
+        if True in union(self.planner.axes, {differ}):
+            self._doubts = 0
             raise RuntimeError(
                 "shardsync: some ranks have stepped the optimiser since their last backward and "
                 "others have not, so gradients of different steps were mixed, in the last step "

@@ -36,7 +36,8 @@ class _Weights:
         world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
         self.whole_job = ranks_in(ownership.lines) == world
         # If every rank has every gradient whole, each can find the norm by itself.
-        self.alone = self.whole_job and all(value == 1 / world for value in self.values)
+        copies = all(value == 1 / world for value in self.values) and not ownership.may_differ
+        self.alone = world == 1 or (self.whole_job and copies)
         # What a rank that holds a copy of this one's part would have too.
         roots = {root_mesh(mesh) for mesh in ownership.meshes}
         stage = [root.get_local_rank("pp") for root in roots if "pp" in (root.mesh_dim_names or ())]
@@ -197,7 +198,11 @@ def _weights_for(models: Sequence[nn.Module], stated: ReplicatedOver | None) -> 
     modules = [module for model in models for module in model.modules()]
     key: list[object] = [id(p) for module in modules for p in parameters_of(module).values()]
     key += [id(vars(module).get(OWNER)) for module in modules]
-    key += [marks.version, *((id(part), mesh) for part, mesh in (stated or {}).items())]
+    key += [
+        marks.version,
+        stated is None,
+        *((id(part), mesh) for part, mesh in (stated or {}).items()),
+    ]
     known = _known.get(models[0])
     if known is None or known[0] != key:
         weights = _Weights(models, stated)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._plan import marks
 from .._plan.axis import axis_name
 from .._torch.fsdp_group import groups_of
-from .._torch.modules import ignored_by_ddp
+from .._torch.modules import ddp_around, ignored_by_ddp
 from .._torch.tensors import root_mesh
 from .reducers import ddp_reducers_of, names_of
 
@@ -50,6 +50,7 @@ class Ownership:
         parameters: dict[int, tuple[str, nn.Parameter]] = {}
         self._data, self._marked = dict[int, list[Line]](), dict[int, list[Line]]()
         self._ignored: set[int] = set()
+        self.may_differ = replicated_over is not None  # another rank may hold more than this one
         self.meshes: dict[DeviceMesh, None] = {}
         for model in models:
             parameters |= self._read(model)
@@ -94,9 +95,12 @@ class Ownership:
                 self._data[id(param.parameter)] = lines
         for reducer in ddp_reducers_of(model):
             self._lines(reducer.mesh)
+            self.may_differ |= reducer.ignores
             self._reduces(
                 reducer.model, reducer.parameters(), Line(reducer.axis.name, reducer.axis.ranks)
             )
+        if ignored_by_ddp(model) and (ddp := ddp_around(model)) is not None:
+            self._reduces(model, model.parameters(), _line("DDP", ddp.process_group))
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 self._reduces(
@@ -111,8 +115,12 @@ class Ownership:
 
     def _reduces(self, model: nn.Module, parameters: Iterable[nn.Parameter], line: Line) -> None:
         names = ignored_by_ddp(model)
-        ignored = {id(parameter) for name, parameter in model.named_parameters() if name in names}
+        # Stock DDP's reducer looks up a root's own parameter with a dot before its name.
+        root = "." if line.name == "DDP" else ""
+        named = [(name if "." in name else root + name, p) for name, p in model.named_parameters()]
+        ignored = {id(parameter) for name, parameter in named if name in names}
         self._ignored |= ignored
+        self.may_differ |= bool(names)
         for parameter in parameters:
             if id(parameter) not in ignored:
                 self._data[id(parameter)] = [*self._data.get(id(parameter), ()), line]

@@ -40,10 +40,18 @@ def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._active_ddp_module
 
 
+def _wrappers() -> list[DistributedDataParallel]:
+    return [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+
+
+def ddp_around(model: nn.Module) -> DistributedDataParallel | None:
+    """The stock DDP wrapper of `model`, if it has one. Slow."""
+    return next((ddp for ddp in _wrappers() if children_of(ddp).get("module") is model), None)
+
+
 def ddp_with_hook_state(state: object) -> DistributedDataParallel | None:
     """The stock DDP wrapper whose communication hook has `state`. Slow, but a hook is not told."""
-    wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-    hooked = ((ddp, each) for ddp in wrappers for _, each in vars(ddp).get("_comm_hooks", ()))
+    hooked = ((ddp, each) for ddp in _wrappers() for _, each in vars(ddp).get("_comm_hooks", ()))
     return next((ddp for ddp, each in hooked if each is state), None)
 
 
