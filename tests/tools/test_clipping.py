@@ -173,7 +173,7 @@ def test_the_size_of_a_grid_of_overlapping_axes(lines, size):
 
 @pytest.mark.parametrize("how", ["replicate", "ddp", "ddp.module"])
 def test_an_ignored_parameter_that_only_some_ranks_have(how):
-    model = Handover(torch.zeros(4))
+    model = Handover(torch.zeros(4), torch.zeros(1))
     if how != "replicate":  # DDP reduces a root's own parameter in spite of the list
         model._ddp_params_and_buffers_to_ignore = ["expert.p0", "p0"]
     elif dist.get_rank() < 2:

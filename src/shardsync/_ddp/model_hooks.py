@@ -38,7 +38,7 @@ class _BeforeForward(_Hook):
         if torch.compiler.is_compiling():
             return
         owner = vars(module).get(OWNER)
-        if self.reducer is not None and owner is self.reducer:
+        if owner is self.reducer and self.reducer is not None:
             self.reducer.before_forward()
         elif (
             not owner

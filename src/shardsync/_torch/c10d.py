@@ -57,7 +57,7 @@ def is_destroyed(group: dist.ProcessGroup) -> bool:
 
 def destroy_own_groups(purpose: str) -> None:
     """Destroy this rank's groups for `purpose`, and those for purposes derived from it."""
-    for group, name in list(c10d._world.pg_names.items()):
+    for group, name in c10d._world.pg_names.copy().items():
         if name.startswith(f"{_PREFIX}{purpose}-"):
             dist.destroy_process_group(group)
 
@@ -87,7 +87,8 @@ def own_group(
     backend = backend_name(like, device)
     digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
     name = f"{_PREFIX}{purpose}-{backend}-{digest}"
-    for group, known in list(c10d._world.pg_names.items()):
+    # A copy, since the garbage collector may destroy a dropped model's groups meanwhile.
+    for group, known in c10d._world.pg_names.copy().items():
         if known == name:
             return group
     if backend == "mpi":
