@@ -285,7 +285,8 @@ def test_second_derivatives_with_tensor_parallelism():
     on = mesh(dp=2, tp=2)
     model = replicate(Handover(placed(torch.ones(2), on["tp"], Shard(0))), mesh=on["dp"])
     rank, _ = dp_ranks(on["dp"])
-    (model.p0.to_local() ** 3 * (1 + 2 * rank)).sum().backward(create_graph=True)
+    # In torch 2.11 the backward of `to_local` cuts the graph, so it comes last.
+    (model.p0**3 * (1 + 2 * rank)).to_local().sum().backward(create_graph=True)
     slope, model.p0.grad = model.p0.grad, None
     slope.to_local().square().sum().backward()
     assert (

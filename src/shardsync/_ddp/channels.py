@@ -36,6 +36,8 @@ def _release(number: int, backend: str) -> None:
         return
     # The newest stays open, since a slower peer may still be reading its last message.
     _unused.add(number)
+    if c10d.in_use_here():
+        return  # torch may be iterating over its groups; the next release catches up
     for older in sorted(_unused)[:-1]:
         _unused.discard(older)
         c10d.destroy_own_groups(_purpose(older))

@@ -13,6 +13,8 @@ groups that only their members make.
 
 import contextlib
 import hashlib
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -53,6 +55,11 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
     return group not in c10d._world.pg_map
+
+
+def in_use_here() -> bool:
+    """Whether this call has interrupted torch's own work on its groups, as a finaliser can."""
+    return any(frame.f_globals is vars(c10d) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def destroy_own_groups(purpose: str) -> None:
