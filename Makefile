@@ -45,9 +45,9 @@ wheel: $(VENV)/.base
 
 $(VENV)/.base: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable . $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[cpu]" $(PINS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --editable ".[dev,integrations,bench]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[cpu,dev,integrations,bench]" $(PINS)
 	touch $@

@@ -50,11 +50,12 @@ def parts(device: str) -> list[Part]:
     suite = [sys.executable, "-m", "pytest", "-q", "tests/fsdp/test_parity.py"]
     uncached = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)  # so each tensor has its own bounds
     return [
-        Part("kernels", 80, module("kernels")),
+        Part("kernels", 75, module("kernels")),
         Part("sanitizer", 50, [*sanitizer, *module("kernels", "sanitized")], no_tool, uncached),
         Part("speed", 55, module("speed")),
-        Part("sweep", 85, module("speed", "sweep")),
-        Part("parity", 120, module("parity")),
+        Part("sweep", 60, module("speed", "sweep")),
+        Part("parity", 105, module("parity")),
+        Part("peer", 45, module("parity", "peer")),
         Part("graphs", 60, module("graphs")),
         Part("suite", 400, suite + ([] if gpu else ["-k", "each_algorithm"]), no_suite, (), False),
         Part("training", 300, module("training"), few),

@@ -26,6 +26,7 @@ POLICIES = {
     "native": (ReducePolicy("native"), 1e-4),
     "exchange": (ReducePolicy("exchange"), 1e-4),
     "int8": (ReducePolicy(wire="int8"), 5e-2),
+    "peer": (ReducePolicy(transport="peer"), 1e-4),  # last, so that a hang costs nothing else
 }
 
 

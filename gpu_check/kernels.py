@@ -42,6 +42,17 @@ def run_all(
     kernels.reduce(layout, [rows], wire, reduced, add, rank=rank, divisor=3)
     kernels.relay(rows.split(1), wire, relayed, wire, divisor=3, key=key)
     kernels.reduce(layout, [relayed[None]], wire, unpacked, add, rank=rank)
+
+    # As from peers' memory: a source for each rank, and a row in parts.
+    from_peers = [memory.copy(old) for old in before]
+    kernels.reduce(layout, rows.split(1), wire, from_peers, add, rank=rank, divisor=3)
+    whole = plan(slots, 1, wire, parts=WORLD)
+    row = memory.empty((1, wire.units(whole.size)), wire.dtype)
+    kernels.pack(whole, tensors, row, wire, key=key)
+    if not wire.narrow:
+        kernels.pack(whole, tensors, row, wire, accumulate=True)
+    joined = [memory.empty(shape, torch.float32, rng.random() < 0.4) for shape in whole.shapes]
+    kernels.unpack(whole, row.chunk(WORLD, 1), wire, joined, [False] * len(slots))
     memory.check()
 
     if not wire.narrow:
@@ -49,7 +60,7 @@ def run_all(
         shards = reference.reduce(layout, rows.cpu(), rank, 3)
         for target, shard, old, adds in zip(reduced, shards, before, add):
             assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
-    return [rows, reordered, watch.float(), relayed, *reduced, *unpacked]
+    return [rows, reordered, watch.float(), relayed, *reduced, *unpacked, *from_peers, *joined]
 
 
 def beyond_32_bits(kernels: Kernels) -> None:

@@ -1,5 +1,6 @@
 """Every front end with every algorithm, on four ranks, against a single process."""
 
+import contextlib
 import gc
 import logging
 import sys
@@ -22,6 +23,7 @@ LAYOUTS = ("FSDP", "FSDP in bf16", "HSDP", "FSDP x TP", "replicate", "ddp_hook")
 POLICIES = {
     **{algorithm: ReducePolicy(algorithm) for algorithm in job.ALGORITHMS},
     "int8": ReducePolicy(wire="int8"),
+    "peer": ReducePolicy(transport="peer"),
 }
 STEPS = 3  # `replicate` overlaps from its second
 NARROW_LIMIT = 5e-2
@@ -62,12 +64,14 @@ def worst_error(layout: str, policy: ReducePolicy, meshes: Any, device: str) -> 
     return max(errors)
 
 
-def run(device: str) -> None:
+def run(device: str, peer: bool) -> None:
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     flat = init_device_mesh(device, (4,))
     grid = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))
-    with ranks.two_levels():
-        for name, policy in POLICIES.items():
+    # Peer memory is a part of its own, so that a hang there costs no other evidence.
+    chosen = {name: p for name, p in POLICIES.items() if (name == "peer") == peer}
+    with ranks.two_levels() if not peer else contextlib.nullcontext():
+        for name, policy in chosen.items():
             for layout in LAYOUTS:
                 limit = job.PRECISIONS["bf16" if "bf16" in layout else "fp32"][1]
                 limit = limit if policy.wire == "exact" else NARROW_LIMIT
@@ -78,4 +82,4 @@ def run(device: str) -> None:
 
 
 if __name__ == "__main__":
-    ranks.launch(run, sys.argv[1], ranks=4, device=sys.argv[1])
+    ranks.launch(run, sys.argv[1], "peer" in sys.argv, ranks=4, device=sys.argv[1])

@@ -46,7 +46,9 @@ def run(device: str) -> None:
         training.Case(f"FSDP in bf16, {name}", config, torch.bfloat16, ReducePolicy(name))
         for name in ("auto", "exchange", "native")
     ]
-    for case in (*cases, training.Case("replicate, auto", config, None)):
+    cases.append(training.Case("replicate, auto", config, None))
+    peer = ReducePolicy(transport="peer")
+    for case in (*cases, training.Case("FSDP in bf16, peer", config, torch.bfloat16, peer)):
         with checking(case.name, first) as data:
             times = training.times(case, mesh, device, repeats)
             gc.collect()

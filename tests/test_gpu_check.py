@@ -59,7 +59,7 @@ time.sleep(60)"""
 def test_one_gpu_takes_under_eight_minutes():
     with mock.patch.object(runner.torch.cuda, "device_count", lambda: 1):
         parts = [each for each in runner.parts("cuda") if each.skip != "needs 4 GPUs"]
-    assert len(parts) == 6 and sum(each.seconds for each in parts) <= 450
+    assert len(parts) == 7 and sum(each.seconds for each in parts) <= 450
 
 
 @pytest.mark.parametrize("wire", kernels.WIRES[:3], ids=str)

@@ -1,7 +1,7 @@
 """shardsync's kernels: pack, reduce, relay and unpack. Internal; not a public interface.
 
-`Kernels` says what they do. `torch_ops` and `triton_ops` implement it, with the same bits. Nothing
-here knows about process groups, and only `triton_ops` imports Triton.
+`Kernels` says what they do. `torch_ops`, `triton_ops` and `numba_ops` implement it, with the same
+bits. Nothing here knows about process groups, and only the last two import a compiler.
 """
 
 from .layout import Layout, Slot, plan

@@ -15,7 +15,7 @@ class Kernels(Protocol):
     A row is contiguous and of `wire.dtype`. `sources` are the rows to sum, in order, wherever they
     lie: matrices of equal height, so either one that holds them all or one for each. Targets are
     contiguous, and shaped like their slots' shards. `key`, one int64 on the rows' device, seeds the
-    rounding of a narrow wire.
+    rounding of a narrow wire. Rows can be added to, with `accumulate`, only on an exact wire.
     """
 
     name: str
@@ -34,6 +34,7 @@ class Kernels(Protocol):
         order: tuple[int, ...] | None = None,
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
         """Write rank `order[i]`'s shards, scaled, to `out[i]`. A missing tensor is zeros.
 
@@ -51,10 +52,17 @@ class Kernels(Protocol):
         rank: int = 0,
         divisor: float = 1.0,
     ) -> None:
-        """Sum the rows in fp32 or wider, divide, and write or add `rank`'s shards to `targets`.
+        """Sum the rows in fp32 or wider, divide, and write or add `rank`'s shards to `targets`."""
 
-        With one row and no divisor, this unpacks.
-        """
+    def unpack(
+        self,
+        layout: Layout,
+        parts: Sequence[torch.Tensor],
+        wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+    ) -> None:
+        """Write or add one row to `targets`. It is `parts`, of equal size, laid end to end."""
 
     def relay(
         self,
@@ -65,5 +73,6 @@ class Kernels(Protocol):
         *,
         divisor: float = 1.0,
         key: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
         """Sum the rows, divide, and store the result as one row for the next hop."""

@@ -19,6 +19,9 @@ from torch.utils._pytree import tree_leaves
 
 import shardsync
 from shardsync import ReducePolicy
+from shardsync._comm import peer
+from shardsync._comm.shared_memory import SharedMemory
+from shardsync._tools.reducers import reducers_of
 from shardsync._torch import capture
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
@@ -109,6 +112,7 @@ def local_gradients(model):
     [
         {},
         {"algorithm": "native"},
+        {"transport": "peer"},
         {"algorithm": "two_level", "wire": "int8", "watch": True},
         {"kernels": "triton", "wire": "bf16"},
     ],
@@ -135,6 +139,41 @@ def test_a_steady_step_with_an_unused_parameter_and_clipping(how, policy):
     assert_grads(model, single, 3e-2 if narrow else 1e-5)
     if dist.get_rank() == 0:  # the same operations, and yet other noise
         assert torch.equal(*results) != narrow
+
+
+@EACH_FRONT_END
+def test_a_replay_and_an_eager_step_may_meet_in_peer_memory(how):
+    """Three buckets are an odd number, so the buffers' turns would differ from step to step."""
+    (model, single), seen, barrier = twins(Net()), [], SharedMemory.barrier
+
+    def noting(memory, tag):
+        seen.append(tag)
+        barrier(memory, tag)
+
+    def step():
+        seen.clear()
+        backward(model, single)
+        assert_grads(model, single)
+        lanes = [lane for each in peer._by_pool[pool].values() for lane in each.lanes.values()]
+        assert [(lane._turn, lane._passed) for lane in lanes] == [(0, None)]
+        return list(seen)
+
+    with StreamCheck().recording(), mock.patch.object(SharedMemory, "barrier", noting):
+        parallelise(how, model, reduce=ReducePolicy(transport="peer"))
+        backward(model, single)
+        pool = reducers_of(model, "")[0].buckets()[0][0].resources.pool
+        eager = step()
+        assert eager[-1] < 0 <= min(eager[:-1])
+        with capturing() if dist.get_rank() % 2 else contextlib.nullcontext():
+            assert step() == step() == eager
+
+
+def test_a_graph_cannot_take_over_peer_memory_in_the_middle_of_a_step():
+    model = parallelise("fully_shard", Net(), reduce=ReducePolicy(transport="peer"))
+    model.set_is_last_backward(False)
+    model(data()).backward()
+    with capturing(), pytest.raises(RuntimeError, match="End the warm-up with a last backward"):
+        model(data()).backward()
 
 
 @EACH_FRONT_END

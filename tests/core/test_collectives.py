@@ -26,17 +26,18 @@ KINDS = pytest.mark.parametrize("gathers", [False, True], ids=["reduce_scatter",
 
 
 class Case:
-    def __init__(self, slots, gathers, dtype=torch.float32, summed=None, on="aabb", **policy):
+    def __init__(
+        self, slots, gathers, dtype=torch.float32, summed=None, on="aabb", pool=None, **policy
+    ):
+        policy = ReducePolicy(**{"transport": "group", **policy})
         self.slots = [slot._replace(dim=None) for slot in slots] if gathers else slots
         self.dtype, self.axis = dtype, Axis("dp", dist.group.WORLD, CPU)
         with hosts(*on):
             agree([self.axis], [])
         op, self.world = "all-reduce" if gathers else "reduce-scatter", self.axis.size
         request = Request(self.axis, self.slots, op, dtype, summed or dtype, self.world)
-        self.plan, self.pool = plan_collective(ReducePolicy(**policy), request), BufferPool(CPU)
-        self.collective = Collective(
-            self.plan, Resources(ReducePolicy(**policy), self.pool, "test")
-        )
+        self.plan, self.pool = plan_collective(policy, request), pool or BufferPool(CPU)
+        self.collective = Collective(self.plan, Resources(policy, self.pool, "test"))
 
     def inputs(self, rank):
         return [data(rank, i, self.dtype, slot.shape) for i, slot in enumerate(self.slots)]
@@ -93,7 +94,7 @@ WORLDS = pytest.mark.parametrize(
 def test_exchange_gives_the_bits_of_a_sum_in_rank_order(gathers, dtype, route, world):
     assert dist.get_world_size() == world
     with mock.patch.object(topology, "MAX_PEERS", world // 2 if route == "in batches" else 64):
-        case = Case(SMALL if route == "small" else LARGE, gathers, dtype, torch.float32)
+        case = Case(SMALL if route == "small" else LARGE, gathers, dtype, torch.float32, "aaaa")
         assert torch.equal(case.run(), case.expected())
         assert torch.equal(case.run(start=3), case.expected() + 3)
         assert torch.equal(case.run(dtype=torch.bfloat16), case.expected().bfloat16())
@@ -124,7 +125,7 @@ def test_two_buffers_serve_every_call(gathers, algorithm):
 
 def test_the_all_gather_that_nccl_would_use():
     for slots in (SMALL, LARGE):
-        case = Case(slots, gathers=True)
+        case = Case(slots, gathers=True, on="aaaa")
         case.axis.backend = "nccl"
         with Collectives() as seen:
             assert torch.equal(case.run(), case.expected())
@@ -174,7 +175,10 @@ def test_two_level_halves_the_bytes_between_hosts_of_two_ranks():
 @KINDS
 @pytest.mark.parametrize(
     "policy",
-    [{}, {"algorithm": "native"}, {"algorithm": "two_level"}, {"wire": "int4"}],
+    [
+        *({"algorithm": a} for a in ("exchange", "native", "two_level")),
+        {"on": "abcd", "wire": "int4"},
+    ],
     ids=str,
 )
 def test_planned_bytes_are_the_bytes_sent(gathers, policy):
@@ -191,7 +195,7 @@ NARROW = pytest.mark.parametrize(
 @NARROW
 def test_narrow_wires(gathers, wire, saving, limit):
     slots = [Slot((512, 256), 0)]
-    exact, case = Case(slots, gathers), Case(slots, gathers, wire=wire)
+    exact, case = (Case(slots, gathers, on="abcd", wire=each) for each in ("exact", wire))
     assert exact.sent() / case.sent() >= saving
     state = torch.get_rng_state()
     runs, want = torch.stack([case.run() for _ in range(16)]), case.expected()
@@ -205,7 +209,7 @@ def test_narrow_wires(gathers, wire, saving, limit):
 
 def test_noise_follows_the_seed_and_differs_by_rank():
     def run(seed, inputs=None):
-        return Case(SMALL, True, wire="int4", seed=seed).run(inputs)
+        return Case(SMALL, True, on="abcd", wire="int4", seed=seed).run(inputs)
 
     assert torch.equal(run(1), run(1))
     assert not torch.equal(run(1), run(2))

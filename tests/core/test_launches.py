@@ -40,7 +40,7 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
 
     model = Handover(*(torch.zeros(3 + index % 5) for index in range(tensors))).to(device)
     gradients = [data(shape=p.shape).to(device) for p in model.parameters()]
-    policy = ReducePolicy("exchange", kernels="triton", wire=wire)
+    policy = ReducePolicy("exchange", kernels="triton", wire=wire, transport="group")
     with (
         mock.patch.object(triton_ops.packing, "pack_kernel", Recorder("pack")),
         mock.patch.object(triton_ops.reducing, "reduce_kernel", Recorder("reduce")),

@@ -9,7 +9,9 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardsync
 from shardsync import ReducePolicy
+from shardsync._comm.peer import DoubleBuffer
 from shardsync._comm.streams import InFlight
+from shardsync._fsdp.root import RootState
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import BF16, FRONT_ENDS, Experts, Net, data, hosts, parallelise, shard
@@ -64,11 +66,15 @@ def stepped(how):
     return model
 
 
+PEER = ReducePolicy(transport="peer")
 PATHS = {
     "fsdp": lambda: shard(Net(), mp_policy=BF16),
     "native": lambda: shard(Net(), reduce=ReducePolicy("native")),
     "two_level": lambda: shard(Net(), reduce=ReducePolicy("two_level", wire="int8", watch=True)),
     "hsdp": lambda: shard(Net(layers=4), mesh(r=2, s=2)),
+    "peer": lambda: shard(Net(layers=5), reduce=PEER),
+    "peer tp": lambda: shard(Partials(mesh(dp=2, tp=2)["tp"]), mesh(dp=2, tp=2)["dp"], reduce=PEER),
+    "replicate peer": lambda: parallelise("replicate", Net(), reduce=PEER),
     "hook": with_hook,
     "two groups": two_groups,
     "unused": lambda: shard(Routed()),
@@ -128,6 +134,23 @@ WAITS = {
 )
 def test_removing_a_wait_is_a_race(path, wait):
     assert train(path, WAITS[wait]).races
+
+
+def test_packing_into_peer_memory_waits_for_the_barrier_before():
+    """With many reductions in flight, nothing else keeps the compute stream back."""
+
+    def races():
+        with mock.patch.object(RootState, "make_room", lambda *_: None):
+            return train("peer").races
+
+    def writable(self, *args):
+        self._passed = None
+        return original(self, *args)
+
+    original = DoubleBuffer.writable
+    assert not races()
+    with mock.patch.object(DoubleBuffer, "writable", writable):
+        assert races()
 
 
 def test_freeing_a_message_early_is_a_race():

@@ -221,7 +221,7 @@ def test_partial_gradients_accumulate_without_a_collective_of_dtensors():
     for step in range(3):
         with Collectives() as seen:
             model(from_local(data(step=step, shape=(3,)), on["tp"], Partial())).backward()
-    assert seen.calls == ["alltoall_base_"] * 2  # the bucket's own: over DP, then over TP
+    assert seen.calls == ["peer"] * 2  # the bucket's own: over DP, then over TP
     assert_near(model.p0.grad, sum(data(r, s, shape=(3,)) for r in range(4) for s in range(3)) / 2)
 
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardsync
 from shardsync import ReducePolicy, replicate
+from shardsync._comm.peer import peers_of
 from shardsync._ddp.registry import ParamRegistry
 from tests.support.handover import Handover
 from tests.support.oracle import Boom, Net, assert_grads, backward, data, twins
@@ -25,9 +26,9 @@ def warmed(model, **options):
     return model, single
 
 
-def many(count, size, world=4):
+def many(count, size, world=4, **options):
     model = Handover(*(torch.zeros(size) for _ in range(count)))
-    replicate(model, mesh=mesh(other=4 // world, dp=world)["dp"])
+    replicate(model, mesh=mesh(other=4 // world, dp=world)["dp"], **options)
     gradients = [data(shape=(size,))] * count
     for _ in range(3):
         model(*gradients).backward()
@@ -131,11 +132,14 @@ def test_the_source_of_a_nan_is_noted():
 
 
 @pytest.mark.parametrize("world", [2, 4])
-def test_three_buckets_keep_the_buffers_below_a_copy_of_the_gradients(world):
-    model, loss = many(400, 4096, world)
+@pytest.mark.parametrize("transport", ["group", "peer"])
+def test_three_buckets_keep_the_buffers_below_a_copy_of_the_gradients(world, transport):
+    model, loss = many(400, 4096, world, reduce=shardsync.ReducePolicy(transport=transport))
     loss.backward()
     assert len(shardsync.explain(model).buckets) == 3
-    buffers = sum(storage.nbytes() for storage in model._shardsync_replica.planner.pool.free)
+    planner = model._shardsync_replica.planner
+    buffers = sum(storage.nbytes() for storage in planner.pool.free)
+    buffers += 2 * peers_of(planner.pool, planner.axis).lane("data")._capacity
     assert 0 < buffers < 0.7 * sum(p.nbytes for p in model.parameters())
 
 

@@ -14,7 +14,7 @@ from shardsync._demo.meters import ReductionMeter, bytes_written
 from tests.support.oracle import BF16, Net, assert_grads, backward, data, reductions, shard, twins
 from tests.support.pool import mesh
 
-OURS, STOCK = "alltoall_base_", "_reduce_scatter_base_"
+OURS, STOCK = "peer", "_reduce_scatter_base_"
 
 
 def test_importing_changes_nothing_and_triton_is_optional():
@@ -157,12 +157,12 @@ def test_attach_and_detach_keep_accumulated_gradients(change):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("hidden", [2**14, 2**17])
-def test_bf16_gradients_take_a_quarter_of_stocks_bytes(hidden):
+@pytest.mark.parametrize(("hidden", "transport"), [(2**14, "peer"), (2**17, "group")])
+def test_bf16_gradients_take_a_quarter_of_stocks_bytes(hidden, transport):
     if bytes_written() is None:
         pytest.skip("needs Linux's I/O counters")
     sent = []
-    for reduce in (None, shardsync):
+    for reduce in (None, ReducePolicy(transport=transport)):
         model = Net(layers=1, hidden=hidden)
         model.layers[0][2] = nn.Sequential(nn.Linear(hidden, 8), nn.Linear(8, 6))
         meter = ReductionMeter(shard(model, mesh(dp=4), reduce=reduce, mp_policy=BF16))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+import shardsync
 from shardsync._demo.meters import Collectives
 from tests.support.oracle import (
     Experts,
@@ -217,7 +218,7 @@ def test_setters_in_the_middle_of_training(setter):
     (change, observe), model = SETTERS[setter], Net()
     model.layers[0] = nn.Sequential(Shift(), nn.Tanh())  # whose backward needs no weight
     model, single = twins(model)
-    before = observe(shard(model))
+    before = observe(shard(model, reduce=shardsync.ReducePolicy(transport="group")))
     change(model)
     assert observe(model) != before
     model.set_is_last_backward(True)

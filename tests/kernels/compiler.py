@@ -90,6 +90,10 @@ def calls(wire, tensors, world, step):
     key, factor = torch.tensor(16**step) if wire.narrow else None, 1.0 + step
     kernels, order = triton_ops.TritonKernels(), (1, 0, *range(2, world))
 
+    whole = plan(slots, 1, wire, parts=world)
+    row = torch.zeros(1, wire.units(whole.size), dtype=wire.dtype)
+    shards = [torch.zeros(shape, dtype=dtype) for shape in whole.shapes]
+
     def reduce(sources):
         return lambda: kernels.reduce(
             layout, sources, wire, targets, add, rank=step, divisor=factor
@@ -100,9 +104,16 @@ def calls(wire, tensors, world, step):
         "pack+watch": lambda: kernels.pack(
             layout, grads, rows, wire, key=key, watch=watch, order=order
         ),
+        "pack+add": lambda: kernels.pack(
+            layout, grads, rows, wire, key=key, accumulate=not wire.narrow
+        ),
         "reduce": reduce([rows]),
         "scattered": reduce(rows.split(1)),
-        "unpack": reduce([rows[:1]]),
+        "unpack": lambda: kernels.unpack(whole, [row], wire, shards, add),
+        "unpack parts": lambda: kernels.unpack(whole, row.chunk(world, 1), wire, shards, add),
+        "relay scattered": lambda: kernels.relay(
+            rows.split(1), wire, rows[0], wire, key=key, accumulate=not wire.narrow
+        ),
         "relay": lambda: kernels.relay([rows], wire, rows[0], wire, key=key),
     }
 

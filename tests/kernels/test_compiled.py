@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "stochastic": 16, "int8": 8, "int4": 4}
-KERNELS = ["pack", "pack+watch", "reduce", "scattered", "unpack", "relay"]
+KERNELS = ["pack", "pack+watch", "pack+add", "reduce", "scattered", "unpack", "unpack parts"]
+KERNELS += ["relay", "relay scattered"]
 SOURCES = 4
 TENSOR_BITS = 32 + 16 + 16  # every kernel has a branch for each of fp32, bf16 and fp16
 
@@ -46,9 +47,9 @@ def wide_accesses(kernel, wire):
     row, tensor = per_thread * BITS[wire] // 128, per_thread * TENSOR_BITS // 128
     if kernel.startswith("pack"):
         return 2 * tensor, row  # contiguous and strided shards
-    if kernel == "relay":
+    if kernel.startswith("relay"):
         return SOURCES * row, row
-    return (1 if kernel == "unpack" else SOURCES) * row + tensor, tensor
+    return (1 if kernel.startswith("unpack") else SOURCES) * row + tensor, tensor
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -61,7 +62,7 @@ def test_machine_code(reports, target, wire):
         assert found["spilled"] == 0, kernel
         assert (found["launches"], found["variants"]) == (1, 1), kernel
         # An unaligned tensor must not take wide accesses, which would fault.
-        assert kernel == "relay" or found["short_accesses"] >= 8, kernel
+        assert kernel.startswith("relay") or found["short_accesses"] >= 8, kernel
         if target != "gfx942":
             assert found["inexact"] == 0, kernel
             assert found["native_bf16"] or wire != "bf16", kernel

@@ -1,4 +1,4 @@
-"""Both kernel paths against the einops reference, bit for bit."""
+"""Every set of kernels against the einops reference, bit for bit."""
 
 import random
 from unittest import mock
@@ -9,11 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpu_check.kernels import beyond_32_bits
-from shardsync_kernels import Slot, Wire, plan, reference
+from shardsync_kernels import Slot, Wire, codec, plan, reference
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .helpers import buckets, seeds
 
+WIRES = [*map(Wire, FLOATS), *map(Wire.named, ("bf16", "int8", "int4"))]
 SEVERAL_TILES = [Slot((96, 128), 1), Slot((7, 1001), 0), Slot((40, 256), 0), Slot((90, 77), 1)]
 
 
@@ -67,6 +68,58 @@ def test_reduce_and_unpack(path, kernel, slots, world, dtype, divisor, seed):
     for target, shard, old, adds in zip(targets, shards, before, add, strict=True):
         assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
     memory.check()
+
+
+@settings(max_examples=25)
+@given(buckets, st.integers(1, 5), st.sampled_from(WIRES), seeds)
+@example(SEVERAL_TILES, 3, Wire(torch.bfloat16), 1)
+@example(SEVERAL_TILES, 5, Wire.named("int4"), 2)
+def test_unpack_from_parts(path, slots, count, wire, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    memory, layout = Guarded(path.device), plan(slots, 1, wire, parts=count)
+    row = torch.empty(1, wire.units(layout.size), dtype=wire.dtype)
+    codec.encode(values((layout.size,), torch.float32, generator), row, wire, torch.tensor(seed))
+    before = [values(shape, rng.choice(FLOATS), generator) for shape in layout.shapes]
+    targets = [memory.copy(old, rng.random() < 0.3) for old in before]
+    add = [rng.random() < 0.5 for _ in slots]
+
+    path.kernels.unpack(layout, [*map(memory.copy, row.chunk(count, 1))], wire, targets, add)
+
+    shards = reference.reduce(layout, codec.decode(row[0], wire)[None], 0)
+    for target, shard, old, adds in zip(targets, shards, before, add, strict=True):
+        assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
+    memory.check()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_pack_and_relay_add_to_rows(path, dtype):
+    generator, memory, wire = torch.Generator().manual_seed(0), Guarded(path.device), Wire(dtype)
+    layout = plan(SEVERAL_TILES[:2], 2, wire)
+    tensors = [values(SEVERAL_TILES[0].shape, torch.bfloat16, generator), None]
+    before = values((2, layout.size), dtype, generator)
+    rows, row = memory.copy(before), memory.copy(before[0])
+    path.kernels.pack(layout, [memory.copy(tensors[0]), None], rows, wire, accumulate=True)
+    assert_same_bits(rows, (before + reference.pack(layout, tensors, torch.float32)).to(dtype))
+    path.kernels.relay(rows.split(1), wire, row, wire, divisor=3, accumulate=True)
+    assert_same_bits(row, (before[0] + torch.add(*rows.cpu().float()) / 3).to(dtype))
+    memory.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_and_every_tie(path, dtype):
+    if path.kernels.name == "triton" and path.device == "cpu":
+        every = torch.arange(-(2**15), 2**15, 61)  # the interpreter is slow
+    else:
+        every = torch.arange(-(2**15), 2**15)
+    short, following = (bits.to(torch.int16).view(dtype) for bits in (every, every + 1))
+    ties = (short.float() / 2 + following.float() / 2).view(torch.int32)
+    edge = torch.tensor([65519.996, 65520, 3.3961e38, 3.3962e38])
+    wide = torch.cat([*((ties + step).view(torch.float32) for step in (-1, 0, 1)), edge])
+    for source, wire in ((short, Wire(torch.float32)), (wide, Wire(dtype))):
+        layout = plan([Slot(source.shape)], 1, wire)
+        out = torch.empty(1, layout.size, dtype=wire.dtype, device=path.device)
+        path.kernels.pack(layout, [source.to(path.device)], out, wire)
+        assert_same_bits(out[0, : len(source)], source.to(wire.dtype))
 
 
 @pytest.mark.parametrize("out_dtype", FLOATS)

@@ -19,10 +19,17 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardsync._comm import streams
+from shardsync._comm import algorithms, streams
 from shardsync._ddp.header import Header
+from shardsync._plan import topology
+from shardsync._plan.policy import select_kernels
 
 _ids = itertools.count(1)
+
+
+def _visible_kernels(choice, device_type):
+    """Compiled kernels bypass the dispatcher, where reads and writes are seen."""
+    return select_kernels("torch" if choice == "auto" else choice, device_type)
 
 
 class StreamCheck(TorchDispatchMode):
@@ -81,6 +88,8 @@ class StreamCheck(TorchDispatchMode):
             ),
             mock.patch.object(torch.Tensor, "record_stream", record_stream),
             mock.patch.object(streams, "has_streams", lambda device: True),
+            mock.patch.object(topology, "PEER_BY_DEFAULT", ()),
+            mock.patch.object(algorithms, "select_kernels", _visible_kernels),
             self,
         ):
             yield self

@@ -7,7 +7,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardsync
 from shardsync import ReducePolicy, explain
-from shardsync._demo.meters import Collectives, bytes_written
+from shardsync._demo.meters import Collectives, bytes_sent, bytes_written
 from tests.support.handover import Handover, from_local, placed
 from tests.support.oracle import BF16, FRONT_ENDS, Net, data, parallelise, shard
 from tests.support.pool import mesh
@@ -19,13 +19,13 @@ def sent_by(model, gradients):
     model.zero_grad()
     loss = model(*gradients)
     dist.barrier()
-    before = bytes_written()
-    loss.backward()
-    return bytes_written() - before
+    return bytes_sent(loss.backward)
 
 
 @pytest.mark.parametrize("layout", ["fsdp x tp", "hsdp", "replicate x tp"])
-@pytest.mark.parametrize("policy", [{}, {"algorithm": "native"}, {"wire": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "policy", [{}, {"transport": "group"}, {"algorithm": "native"}, {"wire": "int8"}], ids=str
+)
 def test_its_byte_counts_are_the_bytes_sent(layout, policy):
     if bytes_written() is None:
         pytest.skip("needs Linux's I/O counters")
@@ -60,7 +60,7 @@ def test_identical_blocks_collapse_and_a_preview_needs_no_step():
     model(data()).backward()
     assert str(explain(model)) == preview
     assert len(explain(model).buckets) == 6
-    assert "5 buckets of 4 parameters, torch kernels" in preview
+    assert "5 buckets of 4 parameters, numba kernels" in preview
     assert preview.count("layers.*.0.weight") == 1
     assert "exchange (the default on gloo)" in preview
 

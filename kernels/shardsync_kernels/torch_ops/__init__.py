@@ -29,17 +29,22 @@ class TorchKernels:
         order: tuple[int, ...] | None = None,
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
         layout.check(tensors)
-        staged = scale != 1 or wire.narrow or order is not None
+        staged = scale != 1 or wire.narrow or order is not None or accumulate
         rows = out.new_empty((layout.world, layout.size), dtype=wire.sum_dtype) if staged else out
         arrange.fill_rows(layout, tensors, rows)
         if staged:
             if order is not None:
                 rows = rows.index_select(0, index_table(layout, order, out.device))
-            codec.encode(rows if scale == 1 else rows.mul_(scale), out, wire, key)
+            rows = rows if scale == 1 else rows.mul_(scale)
+            if accumulate:
+                out.add_(rows)
+            else:
+                codec.encode(rows, out, wire, key)
         if watch is not None:
-            slots = (rows if wire.narrow else out).split(layout.spans, dim=1)
+            slots = (rows if wire.narrow or accumulate else out).split(layout.spans, dim=1)
             watch |= torch.stack([holds_nonfinite(slot) for slot in slots])
 
     def reduce(
@@ -67,6 +72,21 @@ class TorchKernels:
             sums.sum_into(total, rows, divisor)
             arrange.fill_targets(layout, total, targets, accumulate, rank)
 
+    def unpack(
+        self,
+        layout: Layout,
+        parts: Sequence[torch.Tensor],
+        wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+    ) -> None:
+        layout.check(targets, 0)
+        values = [codec.decode(part.view(-1), wire) for part in parts]
+        if len(values) == 1:
+            arrange.fill_targets(layout, values[0], targets, accumulate, 0)
+        else:
+            arrange.fill_from_parts(layout, values, targets, accumulate)
+
     def relay(
         self,
         sources: Sequence[torch.Tensor],
@@ -76,6 +96,7 @@ class TorchKernels:
         *,
         divisor: float = 1.0,
         key: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
         rows = _decoded(sources, wire)
         if out_wire.narrow:
@@ -83,7 +104,7 @@ class TorchKernels:
             sums.sum_into(total, rows, divisor)
             codec.encode(total, out, out_wire, key)
         else:
-            sums.sum_into(out.view(-1), rows, divisor)
+            sums.sum_into(out.view(-1), rows, divisor, accumulate)
 
 
 def holds_nonfinite(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,24 @@ def fill_targets(
             (target.add_ if add else target.copy_)(source)
 
 
+def fill_from_parts(
+    layout: Layout,
+    parts: Sequence[torch.Tensor],
+    targets: Sequence[torch.Tensor],
+    accumulate: Sequence[bool],
+) -> None:
+    """`fill_targets` for a row in equal `parts`. A target may span several."""
+    size = len(parts[0])
+    for offset, target, add in zip(layout.offsets, targets, accumulate):
+        start, end = offset, offset + target.numel()
+        while start < end:
+            part, at = divmod(start, size)
+            source = parts[part][at : at + end - start]
+            piece = target.view(-1)[start - offset : start - offset + len(source)]
+            (piece.add_ if add else piece.copy_)(source)
+            start += len(source)
+
+
 @per_layout
 def _places(layout: Layout, rank: int) -> list[tuple[torch.Size, list[int], int]]:
     """The shape, strides and offset of each of `rank`'s shards in a row."""

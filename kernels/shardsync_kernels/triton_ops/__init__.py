@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .. import addresses
 from ..layout import Layout, index_table
 from ..torch_ops import TorchKernels
 from ..wire import Wire
@@ -19,7 +20,7 @@ class TritonKernels(TorchKernels):
     name = "triton"
 
     def supports(self, dtype: torch.dtype) -> bool:
-        return dtype in launch.KINDS
+        return dtype in addresses.KINDS
 
     def pack(
         self,
@@ -32,18 +33,23 @@ class TritonKernels(TorchKernels):
         order: tuple[int, ...] | None = None,
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
-        if not launch.supported(tensors, wire) or layout.world > launch.MAX_ROWS:
-            super().pack(layout, tensors, out, wire, scale=scale, order=order, key=key, watch=watch)
+        if not addresses.supported(tensors, wire) or layout.world > launch.MAX_ROWS:
+            super().pack(
+                layout, tensors, out, wire,
+                scale=scale, order=order, key=key, watch=watch, accumulate=accumulate,
+            )  # fmt: skip
             return
         layout.check(tensors)
-        launch.check_rows([out], wire, layout.size, layout.world)
+        addresses.check_rows([out], wire, layout.size, layout.world)
         dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
         table = None if order is None else index_table(layout, order, out.device)
         block = launch.block_for(wire)
-        for count, leading in launch.launches(layout, launch.words(dense), block, out.device):
+        for count, leading in launch.launches(layout, addresses.words(dense), block, out.device):
             arguments = (*leading, out, layout.size, table, watch, float(scale), key)
-            launch.start(packing.pack_kernel, (count, layout.world), arguments, wire.narrow, block)
+            constants = (wire.narrow, accumulate, block)
+            launch.start(packing.pack_kernel, (count, layout.world), arguments, *constants)
 
     def reduce(
         self,
@@ -56,17 +62,27 @@ class TritonKernels(TorchKernels):
         rank: int = 0,
         divisor: float = 1.0,
     ) -> None:
-        if not launch.supported(targets, wire):
+        if not addresses.supported(targets, wire):
             super().reduce(layout, sources, wire, targets, accumulate, rank=rank, divisor=divisor)
             return
-        layout.check(targets, rank)
-        launch.check_rows(sources, wire, layout.size, height := sources[0].shape[0])
-        if not all(map(torch.Tensor.is_contiguous, targets)):
-            raise ValueError("the targets of a bucket must be contiguous")
-        block, words = launch.block_for(wire), launch.words(targets, accumulate)
-        for count, leading in launch.launches(layout, words, block, sources[0].device):
-            arguments = (*leading, tuple(sources), layout.size, rank, float(divisor))
-            launch.start(reducing.reduce_kernel, (count, 1), arguments, height, wire.narrow, block)
+        addresses.check_rows(sources, wire, layout.size, sources[0].shape[0])
+        words = addresses.target_words(layout, targets, accumulate, rank)
+        _reduce(layout, words, sources, wire, layout.size, rank, divisor, sources[0].shape[0])
+
+    def unpack(
+        self,
+        layout: Layout,
+        parts: Sequence[torch.Tensor],
+        wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+    ) -> None:
+        if not addresses.supported(targets, wire):
+            super().unpack(layout, parts, wire, targets, accumulate)
+            return
+        words = addresses.target_words(layout, targets, accumulate, 0)
+        size = addresses.part_size(layout, parts, wire)
+        _reduce(layout, words, parts, wire, size, 0, 1.0, height=0 if len(parts) > 1 else 1)
 
     def relay(
         self,
@@ -77,13 +93,34 @@ class TritonKernels(TorchKernels):
         *,
         divisor: float = 1.0,
         key: torch.Tensor | None = None,
+        accumulate: bool = False,
     ) -> None:
-        if not launch.supported((), wire, out_wire):
-            super().relay(sources, wire, out, out_wire, divisor=divisor, key=key)
+        if not addresses.supported((), wire, out_wire):
+            super().relay(
+                sources, wire, out, out_wire, divisor=divisor, key=key, accumulate=accumulate
+            )
             return
         size, block = out_wire.values(out.numel()), launch.block_for(wire, out_wire)
-        launch.check_rows(sources, wire, size, height := sources[0].shape[0])
-        launch.check_rows([out], out_wire, size, 1)
-        grid, arguments = (-(-size // block), 1), (tuple(sources), out, size, float(divisor), key)
-        constants = (height, wire.narrow, out_wire.narrow, block)
+        addresses.check_rows(sources, wire, size, height := sources[0].shape[0])
+        addresses.check_rows([out], out_wire, size, 1)
+        arguments = (tuple(sources), out, size, float(divisor), key)
+        constants = (height, wire.narrow, out_wire.narrow, accumulate, block)
+        grid = launch.programs(-(-size // block), sources)
         launch.start(reducing.relay_kernel, grid, arguments, *constants)
+
+
+def _reduce(
+    layout: Layout,
+    words: list[int],
+    sources: Sequence[torch.Tensor],
+    wire: Wire,
+    size: int,
+    rank: int,
+    divisor: float,
+    height: int,
+) -> None:
+    block = launch.block_for(wire)
+    for count, leading in launch.launches(layout, words, block, sources[0].device):
+        arguments = (*leading, count, tuple(sources), size, rank, float(divisor))
+        grid = launch.programs(count, sources)
+        launch.start(reducing.reduce_kernel, grid, arguments, height, wire.narrow, block)

@@ -12,19 +12,14 @@ import torch
 import triton
 from triton.compiler import CompiledKernel
 
+from ..addresses import MISSING
 from ..layout import Layout, per_layout
 from ..wire import Wire
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-KINDS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}  # 0 is a missing tensor
 MAX_ROWS = 65_535  # CUDA's limit on a grid's second dimension
 GROUP = 16  # addresses are padded to a multiple of this, so that few lengths are ever compiled
-
-# An address travels in a word that is odd and needs 64 bits, so Triton specialises all words alike:
-# bit 62 and bit 0 are set, bit 1 means accumulate, bits 2-3 are the kind, the rest the address.
-_MISSING = 1 << 62 | 1
-_TAGS = {dtype: _MISSING | kind << 2 for dtype, kind in KINDS.items()}
 
 
 @dataclass
@@ -36,6 +31,9 @@ class Tuning:
     # Without a register limit of ours, ptxas aims lower and at times spills to get there.
     registers: int | None = 168
     tensors: int = 4032  # in one launch: NVIDIA allows 32,764 bytes of kernel arguments
+    # A kernel that reads peers' memory loops on this many programs, and leaves the GPU's other
+    # multiprocessors to backward. Estimated as enough to fill NVLink, not measured.
+    peer_programs: int = 32
     shortcut: bool = True  # past Triton's dispatch, in `start`
 
 
@@ -47,31 +45,14 @@ def default_tuning(amd: bool) -> Tuning:
 tuning = default_tuning(amd=torch.version.hip is not None)
 
 
-def supported(tensors: Sequence[torch.Tensor | None], *wires: Wire) -> bool:
-    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
-    return dtypes.union([wire.dtype for wire in wires if not wire.coded]) <= KINDS.keys()
-
-
-def words(tensors: Sequence[torch.Tensor | None], accumulate: Sequence[bool] = ()) -> list[int]:
-    tagged = [_MISSING if t is None else _TAGS[t.dtype] | t.data_ptr() << 4 for t in tensors]
-    return [word | add << 1 for word, add in zip(tagged, accumulate)] if any(accumulate) else tagged
-
-
-def check_rows(matrices: Sequence[torch.Tensor], wire: Wire, size: int, height: int) -> None:
-    """Refuse all but aligned rows of `size` values. A kernel cannot notice an overrun."""
-    for rows in matrices:
-        if rows.dtype != wire.dtype or rows.numel() != wire.units(size * height):
-            raise ValueError(
-                f"expected {wire.units(size * height)} elements of {wire.dtype} in the bucket, "
-                f"got {rows.numel()} of {rows.dtype}"
-            )
-        if not rows.is_contiguous() or rows.data_ptr() % 16:
-            raise ValueError("a bucket must be contiguous and start on a 16-byte boundary")
-
-
 def block_for(*wires: Wire) -> int:
     """int4 needs twice the elements in each thread to fill a 128-bit access."""
     return tuning.block * (2 if 4 in [wire.narrow for wire in wires] else 1)
+
+
+def programs(tiles: int, sources: Sequence[torch.Tensor]) -> tuple[int, int]:
+    """The grid for reading `sources`. Only peer memory gives more than one."""
+    return min(tiles, tuning.peer_programs) if len(sources) > 1 else tiles, 1
 
 
 _compiled: dict[Any, Any] = {}
@@ -120,7 +101,7 @@ def launches(
         some = tagged[first : first + tuning.tensors]
         count = first_tiles[first + len(some)] - first_tiles[first]
         if count:
-            padded = (*some, *[_MISSING] * (-len(some) % GROUP))
+            padded = (*some, *[MISSING] * (-len(some) % GROUP))
             yield count, (padded, slots, tiles, first, first_tiles[first])
 
 

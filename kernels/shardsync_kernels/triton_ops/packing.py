@@ -1,6 +1,6 @@
 """pack: many tensors to one row for each rank, in one launch.
 
-    out[row, offset[slot] + j] = wire(scale * shard(tensor[slot], order[row])[j]), then zeros
+    out[row, offset[slot] + j] (+)= wire(scale * shard(tensor[slot], order[row])[j]), then zeros
 
 A program moves one tile of one slot of one row.
 """
@@ -55,6 +55,7 @@ def pack_kernel(
     scale: tl.float32,
     key: tl.tensor | None,
     NARROW: tl.constexpr,
+    ADD: tl.constexpr,
     BLOCK: tl.constexpr,
     SOFT_BF16: tl.constexpr,
 ) -> None:
@@ -74,7 +75,7 @@ def pack_kernel(
     )
     if (address % 16 == 0) & whole_vectors:
         x = _gather(source, start, BLOCK, True, SOFT_BF16) * scale
-        store_row(out, at + start, span - start, x, key, NARROW, SOFT_BF16)
+        store_row(out, at + start, span - start, x, key, NARROW, ADD, SOFT_BF16)
         if watch is not None:
             _note_nonfinite(watch + slot, x, out.dtype.element_ty, NARROW, SOFT_BF16)
     else:
@@ -82,7 +83,7 @@ def pack_kernel(
         end = tl.minimum(start + BLOCK, span)
         while start < end:
             y = _gather(source, start, STEP, False, SOFT_BF16) * scale
-            store_row(out, at + start, span - start, y, key, NARROW, SOFT_BF16)
+            store_row(out, at + start, span - start, y, key, NARROW, ADD, SOFT_BF16)
             if watch is not None:
                 _note_nonfinite(watch + slot, y, out.dtype.element_ty, NARROW, SOFT_BF16)
             start += STEP

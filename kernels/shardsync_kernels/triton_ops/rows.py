@@ -54,18 +54,22 @@ def store_row(
     x: tl.tensor,
     key: tl.tensor | None,
     NARROW: tl.constexpr,
+    ADD: tl.constexpr,
     SOFT_BF16: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = x.shape[0] * COLUMNS
     if NARROW == 0 or NARROW == 16:
+        pointers, inside = rows + at // 8 * 8 + positions(SIZE), below(count, SIZE, True)
         if NARROW == 0:
+            if ADD:
+                x = widen(tl.load(pointers, inside), SOFT_BF16) + x
             stored = to_nearest(x, rows.dtype.element_ty, SOFT_BF16)
         else:
             bits = x.to(tl.int32, bitcast=True)
             carry = tl.where((bits & 0x7FFFFFFF) < 0x7F7F0000, _noise(key, at, SIZE) >> 8, 0)
             high = tl.where(x != x, 0x7FC0, (bits + carry) >> 16)
             stored = high.to(tl.int16).to(tl.bfloat16, bitcast=True)
-        tl.store(rows + at // 8 * 8 + positions(SIZE), stored, below(count, SIZE, True))
+        tl.store(pointers, stored, inside)
     else:
         LEVELS: tl.constexpr = (1 << (NARROW - 1)) - 1
         kept = tl.where(finite(x), x, 0.0)

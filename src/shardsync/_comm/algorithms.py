@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +10,15 @@ import torch.distributed as dist
 
 from shardsync_kernels import Wire
 
+from .._plan.agreement import union
 from .._plan.axis import Axis
-from .._plan.collective import CollectivePlan
+from .._plan.collective import CollectivePlan, plan_transports
 from .._plan.policy import ReducePolicy, select_kernels
+from .._plan.topology import Choice
 from .._torch import capture
 from .._torch.autograd import profiled
+from . import peer
+from .peer_memory import Unavailable
 from .transport import BufferPool, GroupTransport, Transport
 
 _KEY_STEP = 0x1E3779B97F4A7C15  # odd, so a key returns only after 2**64 steps
@@ -27,8 +32,9 @@ class Resources:
         self.kernels = select_kernels(policy.kernels, self.device.type)
         self._label, self._keys = label, itertools.count()
 
-    def transport(self, axis: Axis) -> Transport:
-        return GroupTransport(axis, self.pool)
+    def end_step(self) -> None:
+        """Call it once every reduction so far has been waited for."""
+        peer.end_step(self.pool)
 
     def new_key(self) -> torch.Tensor:
         """63 bits that differ by seed, rank, owner and call, and by nothing else."""
@@ -42,15 +48,43 @@ class Collective:
 
     def __init__(self, plan: CollectivePlan, resources: Resources) -> None:
         self.plan, self._resources, self._kernels = plan, resources, resources.kernels
-        self._transports = [resources.transport(hop.axis) for hop in plan.hops]
-        self._backend = GroupTransport(plan.request.axis, resources.pool)  # for `native`
+        self.choices = plan_transports(resources.policy, plan)  # until `reserve` knows better
+        self._groups = [GroupTransport(hop.axis, resources.pool) for hop in plan.hops]
+        self._transports: list[Transport] = [*self._groups]
         self._keys: dict[str, torch.Tensor] = {}
+        self._reserved = False
         self._warm = False  # it has run, so its tables, kernels and connections exist
 
     def connect(self) -> None:
         """Make the communicators that it needs. Collective, and blocks the host."""
-        for transport in self._transports if self.plan.choice.algorithm != "native" else ():
-            transport.connect()
+        for group, choice in zip(self._groups, self.choices):
+            if self.plan.choice.name != "native" and choice.name == "group":
+                group.connect()
+
+    def reserve(self, axes: Sequence[Axis]) -> None:
+        """Get the peer memory that is planned, or fall back. Collective, and may block the host.
+
+        If the policy forbids falling back, every rank of the grid of `axes` raises.
+        """
+        if self._reserved:
+            return
+        plan, pool, problems = self.plan, self._resources.pool, set()
+        if self.choices[0].name == "peer":
+            try:
+                lane = peer.peers_of(pool, plan.hops[0].axis).lane(plan.request.lane)
+                lane.reserve(plan.message_bytes)
+                tag = zlib.crc32(repr((plan.layout.slots, plan.hops[0].wire)).encode())
+                self._transports[0] = peer.PeerTransport(lane, pool, tag)
+            except Unavailable as error:
+                problems.add(f"peer memory is not available: {error}")
+        if self._resources.policy.transport == "peer" and (problems := union(axes, problems)):
+            raise RuntimeError(
+                f"transport='peer' was asked for, but {min(problems)}. Use transport='auto', "
+                "which falls back to the process group."
+            )
+        if problems:
+            self.choices[0] = Choice("group", min(problems))
+        self._reserved = True
 
     def pack(
         self, tensors: Sequence[torch.Tensor | None], watch: torch.Tensor | None = None
@@ -60,6 +94,7 @@ class Collective:
             if not self._warm:
                 capture.refuse("a bucket's first reduction", capture.WARM_UP)
             capture.keep(self)
+        self.reserve([self.plan.request.axis])
         plan, layout, wire, self._warm = self.plan, self.plan.layout, self.plan.hops[0].wire, True
         rows = self._transports[0].allocate((layout.world, wire.units(layout.size)), wire.dtype)
         with profiled("pack"):
@@ -78,28 +113,32 @@ class Collective:
     ) -> None:
         """Write or add the sum over ranks to `targets`. `divisor` replaces the last hop's."""
         plan, transports, axis = self.plan, self._transports, self.plan.request.axis
-        (_, wire, planned), last, name = plan.hops[-1], transports[-1], "reduce"
+        (_, wire, planned), last = plan.hops[-1], transports[-1]
         divisor = planned if divisor is None else divisor
         with profiled("send", axis.name):
-            if plan.choice.algorithm == "native":
-                sources: Sequence[torch.Tensor] = [self._backend.reduce(rows, plan.request.op)]
+            if plan.choice.name == "native":
+                sources: Sequence[torch.Tensor] = [self._groups[0].reduce(rows, plan.request.op)]
             elif plan.request.op == "all-reduce" and plan.sum_wire is None:
-                sources = [last.gather(rows)]
+                sources = last.gather(rows)
             else:
                 sources = transports[0].exchange(rows)
                 if len(transports) > 1:
                     sources = last.exchange(self._relay(0, sources, plan.hops[0].divisor, wire))
-            if plan.sum_wire is not None:
-                # Every rank, the owner too, unpacks the same stored sums, so all get equal bits.
-                rows = self._relay(-1, sources, divisor, plan.sum_wire)
-                for transport in reversed(transports):
-                    rows = transport.gather(rows)
-                sources, wire, divisor, name = [rows.view(1, -1)], plan.sum_wire, 1, "unpack"
-        with profiled(name):
-            self._kernels.reduce(
-                plan.layout, sources, wire, targets, accumulate, rank=axis.rank, divisor=divisor
-            )
-        last.release(sources)
+        if plan.sum_wire is None:
+            with profiled("reduce"):
+                self._kernels.reduce(
+                    plan.layout, sources, wire, targets, accumulate, rank=axis.rank, divisor=divisor
+                )
+            last.release(sources)
+            return
+        # Every rank, the owner too, unpacks the same stored sums, so all get equal bits.
+        parts: Sequence[torch.Tensor] = [self._relay(-1, sources, divisor, plan.sum_wire)]
+        with profiled("send", axis.name):
+            for transport in reversed(transports):
+                parts = transport.gather(*parts)
+        with profiled("unpack"):
+            self._kernels.unpack(plan.layout, parts, plan.sum_wire, targets, accumulate)
+        transports[0].release(parts)
 
     def _relay(
         self, hop: int, sources: Sequence[torch.Tensor], divisor: float, out_wire: Wire

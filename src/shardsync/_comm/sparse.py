@@ -47,5 +47,5 @@ def _gather(tensor: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:
     padded[: len(tensor)] = tensor
     if axis.size == 1:
         return padded[None]
-    gathered = GroupTransport(axis, BufferPool(axis.device)).gather(padded)
+    (gathered,) = GroupTransport(axis, BufferPool(axis.device)).gather(padded)
     return gathered.view(axis.size, *padded.shape)

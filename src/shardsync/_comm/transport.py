@@ -21,11 +21,8 @@ class Transport(Protocol):
     """Moves rows along one axis.
 
     A buffer lives from `allocate` until it is given to `exchange`, `gather` or `release`. What the
-    first two return lives until it is given to `release`.
+    first two return lives until it is given to `release`, which must come before the next of them.
     """
-
-    def connect(self) -> None:
-        """Do whatever a first message would wait for. Collective, and may block the host."""
 
     def allocate(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised buffer to pack into."""
@@ -33,8 +30,8 @@ class Transport(Protocol):
     def exchange(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         """Give part `i` of `rows` to rank `i`. Gives each rank's part for this one, as sources."""
 
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        """Give `rows` to every rank. Returns a matrix with rank `i`'s in row `i`."""
+    def gather(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Give `rows` to every rank. Gives each rank's as one row, as sources."""
 
     def release(self, buffers: Sequence[torch.Tensor]) -> None:
         """Take back buffers whose last use has been issued."""
@@ -79,6 +76,7 @@ class GroupTransport:
         self._pool.release(buffers)
 
     def connect(self) -> None:
+        """Do whatever a first message would wait for. Collective, and may block the host."""
         axis = self._axis
         if axis.size > 1 and axis.group not in _connected and axis.backend == "nccl":
             self.gather(self.exchange(torch.zeros(axis.size, 1, device=axis.device))[0])
@@ -97,15 +95,15 @@ class GroupTransport:
         self.release([rows])
         return [received]
 
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         gathered = self.allocate((self._axis.size, rows.numel()), rows.dtype)
         if self._axis.backend == "gloo":  # its all-gather is a ring with two more copies
             gathered.copy_(rows.view(1, -1))
             self.release([rows])
-            return self.exchange(gathered)[0]
+            return self.exchange(gathered)
         c10d.all_gather(_real(gathered).view(-1), _real(rows).view(-1), group=self._axis.group)
         self.release([rows])
-        return gathered
+        return [gathered]
 
     def reduce(self, rows: torch.Tensor, op: topology.Op) -> torch.Tensor:
         """The backend's sum of `rows`, which it takes over as `exchange` does.

@@ -92,6 +92,7 @@ class BackwardState:
     def wait(self) -> Header:
         """Wait for every bucket, and give the header that all ranks then share."""
         self._stream.wait()
+        self.buckets.dense[-1].bucket.resources.end_step()
         for work in filter(None, self._works):
             self._note_watch(work)
         assert self._works[-1] is not None

@@ -1,5 +1,6 @@
 """shardsync's all-reduce as a communication hook for stock DistributedDataParallel."""
 
+import itertools
 import weakref
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._comm.algorithms import Resources
 from .._comm.sparse import sparse_sum
 from .._comm.streams import CommStream
 from .._comm.transport import BufferPool
-from .._plan.agreement import agree
+from .._plan.agreement import agree, check_neighbours
 from .._plan.axis import Axis
 from .._plan.bucket import BucketSpec
 from .._plan.policy import ReducePolicy
@@ -73,32 +74,40 @@ class _Sender:
 
     def __init__(self, state: HookState, device: torch.device) -> None:
         parent = state.process_group or c10d.default_group()
-        self._resources = Resources(state.policy, BufferPool(device), "ddp_hook")
+        self._policy, self._numbers = state.policy, itertools.count()
         purpose = claim_channel(self, [Axis("dp", parent, device)])
         self.axis, self.stream = Axis("dp", parent, device, purpose), CommStream(device)
         agree([self.axis], [str(state.policy)])
-        self._buckets: dict[tuple[object, ...], Bucket] = {}
+        check_neighbours(state.policy, [self.axis])
+        self._start_over()
         self._ddp = (ddp := ddp_with_hook_state(state)) and weakref.ref(ddp)
 
     def counts_active_ranks(self) -> bool:
         ddp = self._ddp() if self._ddp else None
         return ddp is not None and divides_by_active_ranks(ddp)
 
-    def bucket(self, sizes: tuple[int, ...], dtype: torch.dtype) -> Bucket:
-        if (dtype, *sizes) not in self._buckets:
-            grads = [GradSpec(Slot((size,), None, "a DDP bucket"), dtype) for size in sizes]
-            spec = BucketSpec(self._resources.policy, grads, dtype, "all-reduce", self.axis)
-            self._buckets[(dtype, *sizes)] = bucket = Bucket(spec, self._resources)
+    def mean(self, index: int, sizes: tuple[int, ...], buffer: torch.Tensor, last: bool) -> None:
+        """Overwrite the dense `buffer` of DDP's bucket number `index` with its mean."""
+        if self._keys.setdefault(index, key := (buffer.dtype, *sizes)) != key:
+            # DDP's first step has one bucket of everything. Do not keep buffers of that size.
+            self._start_over()
+            self._keys[index] = key
+        if key not in self._buckets:
+            grads = [GradSpec(Slot((size,), None, "a DDP bucket"), buffer.dtype) for size in sizes]
+            spec = BucketSpec(self._policy, grads, buffer.dtype, "all-reduce", self.axis)
+            bucket = Bucket(spec, self._resources)
             bucket.connect([bucket.inputs])
-        return self._buckets[(dtype, *sizes)]
+            self._buckets[key] = bucket
+        pieces = buffer.split(sizes)
+        Reduction(self._buckets[key], pieces).run([], pieces)
+        if last:
+            self._resources.end_step()
 
-
-def _mean(bucket: Bucket, buffer: torch.Tensor) -> torch.Tensor:
-    if buffer.is_sparse:
-        return sparse_sum(buffer, bucket.spec.axis, bucket.spec.data_ranks)
-    pieces = buffer.split([grad.slot.shape[0] for grad in bucket.spec.grads])
-    Reduction(bucket, pieces).run([], pieces)
-    return buffer
+    def _start_over(self) -> None:
+        label = f"ddp_hook/{next(self._numbers)}"
+        self._resources = Resources(self._policy, BufferPool(self.axis.device), label)
+        self._keys: dict[int, tuple[object, ...]] = {}
+        self._buckets: dict[tuple[object, ...], Bucket] = {}
 
 
 def _over_active_ranks(mean: torch.Tensor, axis: Axis, active: bool) -> torch.Tensor:
@@ -130,10 +139,15 @@ def ddp_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[
     future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
 
     counts, active = sender.counts_active_ranks(), in_backward()  # a joined rank runs none
+    index, last = bucket.index(), bucket.is_last()
 
     def reduce() -> None:
         try:
-            mean = _mean(sender.bucket(sizes, buffer.dtype), buffer)
+            mean = buffer
+            if buffer.is_sparse:
+                mean = sparse_sum(buffer, sender.axis, sender.axis.size)
+            else:
+                sender.mean(index, sizes, buffer, last)
             future.set_result(_over_active_ranks(mean, sender.axis, active) if counts else mean)
         except Exception as error:
             future.set_exception(error)

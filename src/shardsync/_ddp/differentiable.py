@@ -28,7 +28,8 @@ class Adjoint:
     def __init__(
         self, params: Sequence[ReplicatedParam], policy: ReducePolicy, axis: Axis, label: str
     ) -> None:
-        self._params, self._policy, self._axis, self._label = params, policy, _apart(axis), label
+        self._params, self._axis, self._label = params, _apart(axis), label
+        self._policy = dataclasses.replace(policy, transport="group")  # it runs only once
 
     def attach(self, results: Tensors, gradients: Tensors) -> Tensors:
         """`results`, which were reduced from `gradients`, as a function of them."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._comm.algorithms import Resources
 from .._comm.transport import BufferPool
-from .._plan.agreement import agree, gather, union
+from .._plan.agreement import agree, check_neighbours, gather, union
 from .._plan.axis import Axis, ModelAxes
 from .._plan.policy import ReducePolicy
 from .._plan.spec import model_axes_of
@@ -117,6 +117,7 @@ class Planner:
         params = {index: kept.get(index) or self._param(index) for index in sorted(wanted)}
         model_axes = model_axes_of([param.spec for param in params.values()])
         agree([self.axis, *model_axes], description)
+        check_neighbours(self.options.policy, [self.axis, *self._model_axes.known])
         params |= {i: self._param(i) for i in sorted(union(model_axes, wanted) - wanted)}
         self.buckets = self._arrange([params[index] for index in sorted(params, reverse=True)])
         self._properties, self.ordered, self.next = self.registry.properties(), False, None

@@ -214,6 +214,7 @@ class Rounds:
             )
             self.stream.wait()
             work.reduction.present_anywhere()  # a CUDA graph may need the answer
+        buckets.dense[-1].bucket.resources.end_step()
 
 
 def _is_optimized(ids: Set[int]) -> bool:

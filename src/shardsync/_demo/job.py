@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .._fsdp.api import attach
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, select_kernels
 from .._tools.clipping import clip_grad_norm_
 from .._tools.explanation import explain
 from .._torch.c10d import backend_name
@@ -118,8 +118,8 @@ class Demo:
 
     def train(self, steps: int) -> bool:
         """Whether the loss stayed finite. Each algorithm takes a turn, and `auto` the last."""
-        how = ", with torch operations for kernels" if self.device == "cpu" else ""
-        say(f"\nTraining in bf16 with fp32 reduction{how}:")
+        kernels = select_kernels("auto", self.device).name
+        say(f"\nTraining in bf16 with fp32 reduction, on {kernels} kernels:")
         model = self.build(ReducePolicy(), "bf16")
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, foreach=False)
         turns: list[Any] = [*self.algorithms, "auto"]
@@ -169,7 +169,7 @@ class Demo:
         return self.backend == "gloo" and meters.bytes_written() is not None
 
     def compare(self) -> bool:
-        how = "as written to sockets" if self.counts_bytes else "calculated"
+        how = "as sent or read" if self.counts_bytes else "calculated"
         say(f"\nOne backward's reduction on rank 0 (bytes {how}; error against a single process):")
         say(f"  {'':18}{'error':>9}{'bytes sent':>13}{'collectives':>13}{'time':>11}")
         passed = True

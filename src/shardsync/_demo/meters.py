@@ -1,16 +1,19 @@
 """Measuring a reduction from outside, in the same way for stock FSDP2 and for shardsync."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .._comm.peer import DoubleBuffer
 from .._torch.autograd import TorchDispatchMode
 from .._torch.fsdp_group import groups_of
 
@@ -24,6 +27,29 @@ def bytes_written() -> int | None:
     return int(dict(line.split(": ") for line in _IO.read_text().splitlines())["wchar"])
 
 
+@contextlib.contextmanager
+def peer_messages(note: Callable[[int], object]) -> Iterator[None]:
+    """For each message in peer memory, `note` is given the bytes that the peers read of it."""
+    publish = DoubleBuffer.publish
+
+    def noting(buffers: DoubleBuffer, *args: Any) -> list[torch.Tensor]:
+        views = publish(buffers, *args)
+        note(sum(view.nbytes for view in views[1:]))
+        return views
+
+    with mock.patch.object(DoubleBuffer, "publish", noting):
+        yield
+
+
+def bytes_sent(run: Callable[[], object]) -> int:
+    """What `run` makes this process write to sockets, on Linux, or its peers read from it."""
+    read: list[int] = []
+    before = bytes_written() or 0
+    with peer_messages(read.append):
+        run()
+    return (bytes_written() or 0) - before + sum(read)
+
+
 def synchronize() -> None:
     """Wait for this rank's device, and then for every rank."""
     if torch.cuda.is_initialized():
@@ -32,11 +58,24 @@ def synchronize() -> None:
 
 
 class Collectives(TorchDispatchMode):
-    """Lists the collectives and point-to-point sends that this thread issues."""
+    """Lists this thread's collectives, point-to-point sends and messages in peer memory."""
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[str] = []
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Collectives":
+        def note(_: int) -> None:
+            self.calls += ["peer"] * (threading.get_ident() == thread)
+
+        thread = threading.get_ident()
+        self._stack.enter_context(peer_messages(note))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:  # type: ignore[override]
+        super().__exit__(*error)
+        self._stack.close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
@@ -73,15 +112,17 @@ class ReductionMeter:
 
     def _wrap(self, reduce: Callable[..., None]) -> Callable[..., None]:
         def measured(*args: Any) -> None:
+            def timed() -> None:
+                start = time.perf_counter()
+                with self.collectives if self._counting else contextlib.nullcontext():
+                    reduce(*args)
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
+                self.seconds += time.perf_counter() - start
+
             if self._counting is None:
                 return reduce(*args)
             synchronize()
-            before, start = bytes_written() or 0, time.perf_counter()
-            with self.collectives if self._counting else contextlib.nullcontext():
-                reduce(*args)
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            self.seconds += time.perf_counter() - start
-            self.bytes += (bytes_written() or 0) - before
+            self.bytes += bytes_sent(timed)
 
         return measured

@@ -38,6 +38,7 @@ def share_gpus(local_rank: int, one_host: bool) -> None:
     """
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
     os.environ.setdefault("NCCL_MAX_CTAS", "2")
+    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
     if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

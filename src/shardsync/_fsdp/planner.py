@@ -8,7 +8,7 @@ from shardsync_kernels import Slot
 from .._comm.algorithms import Resources
 from .._comm.transport import BufferPool
 from .._plan import marks
-from .._plan.agreement import agree
+from .._plan.agreement import agree, check_neighbours
 from .._plan.axis import Axis, ModelAxes, axis_name
 from .._plan.bucket import BucketSpec
 from .._plan.policy import ReducePolicy
@@ -82,6 +82,8 @@ def agree_on_groups(planners: Sequence[Planner]) -> None:
     specs = _specs(params, RootState.of(planners[0].group).model_axes)
     axes = [*(axis for planner in planners for axis in planner.data_axes), *model_axes_of(specs)]
     agree(axes, [line for description in descriptions for line in description])
+    for policy in {planner.policy for planner in planners if planner.agreed_on is None}:
+        check_neighbours(policy, axes)
     for planner, description in zip(planners, descriptions):
         planner.agreed_on = description
 

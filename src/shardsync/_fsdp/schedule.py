@@ -102,6 +102,7 @@ class Schedule:
         self.resolve_unused()
         self._root.inputs.release()
         self._root.results.release()
+        self.bucket.resources.end_step()
         if self._offloading and self._done is not None:
             self._done.synchronize()
         self._offloading = False

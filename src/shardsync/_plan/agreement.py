@@ -12,6 +12,7 @@ import torch.distributed as dist
 from .._torch import capture
 from .._torch.autograd import outside_functorch
 from .axis import Axis
+from .policy import ReducePolicy
 from .topology import Hosts
 
 _T = TypeVar("_T")
@@ -62,6 +63,16 @@ def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
         raise RuntimeError(
             f"shardsync: the ranks differ. {problem} Build the same model, with the same "
             "trainable parameters and the same ReducePolicy, on every rank."
+        )
+
+
+def check_neighbours(policy: ReducePolicy, axes: Sequence[Axis]) -> None:
+    """Refuse `transport="peer"` if it would do nothing on any of a model's agreed `axes`."""
+    apart = all(axis.hosts.widest == 1 for axis in axes) and any(axis.size > 1 for axis in axes)
+    if policy.transport == "peer" and apart:
+        raise RuntimeError(
+            "transport='peer' needs ranks that share a host, and these all have host names of "
+            "their own. Use transport='auto', or if they do share one, set SHARDSYNC_HOST."
         )
 
 

@@ -58,7 +58,9 @@ class Axis:
             return self
         ranks = self.ranks if members is None else [self.ranks[member] for member in members]
         purpose = f"{self.purpose or 'fsdp'}-exchange"
-        return Axis(self.name, self.parent, self.device, purpose, ranks, topology.MAX_CHANNELS)
+        axis = Axis(self.name, self.parent, self.device, purpose, ranks, topology.MAX_CHANNELS)
+        axis.hosts = topology.Hosts([self.hosts.names[i] for i in members or range(self.size)])
+        return axis
 
 
 def axis_name(mesh: DeviceMesh, dim: int, default: str) -> str:
@@ -76,6 +78,10 @@ class ModelAxes:
     ) -> None:
         self._device, self._purpose = device, purpose
         self._by_ranks: dict[tuple[int, ...], Axis] = {}
+
+    @property
+    def known(self) -> list[Axis]:
+        return list(self._by_ranks.values())
 
     def get(self, mesh: DeviceMesh, dim: int) -> Axis:
         group = mesh.get_group(dim)

@@ -93,7 +93,7 @@ class BucketPlan:
         """For the gradients at hand. Only TP peers take part, and they share their placements."""
         dtype = self.spec.sum_dtype if wide else self.inputs.dtype
         summed = torch.promote_types(dtype, torch.float32)
-        request = Request(axis, slots, "reduce-scatter", dtype, summed, exact=True)
+        request = Request(axis, slots, "reduce-scatter", dtype, summed, exact=True, lane="scatter")
         return plan_collective(self.spec.policy, request)
 
 
@@ -115,7 +115,8 @@ def plan_bucket(spec: BucketSpec, inputs: Inputs) -> BucketPlan:
 
     def all_reduce(over: Axis, members: list[int], dtype: torch.dtype, divisor: float) -> Stage:
         parts = [Slot(shapes[index], None, slots[index].name) for index in members]
-        request = Request(over, parts, "all-reduce", dtype, dtype, divisor, over is not replicas)
+        exact = over is not replicas
+        request = Request(over, parts, "all-reduce", dtype, dtype, divisor, exact, lane="sum")
         return Stage(plan_collective(spec.policy, request), members, divides=over is replicas)
 
     later = []
@@ -146,18 +147,17 @@ def _data_stage(policy: ReducePolicy, request: Request, wider: Collection[int]) 
     """One collective, or two if the `wider` inputs would make all the others travel wide."""
     everything = range(len(request.slots))
 
-    def stage(kept: Collection[int], dtype: torch.dtype) -> Stage:
+    def stage(kept: Collection[int], dtype: torch.dtype, lane: str = request.lane) -> Stage:
         members = [index if index in kept else None for index in everything]
         slots = [Slot((0,)) if index is None else request.slots[index] for index in members]
-        return Stage(
-            plan_collective(policy, request._replace(slots=slots, input_dtype=dtype)), members
-        )
+        part = request._replace(slots=slots, input_dtype=dtype, lane=lane)
+        return Stage(plan_collective(policy, part), members)
 
     narrow = stage(set(everything).difference(wider), request.input_dtype)
     if not wider:
         return [narrow]
     whole = stage(everything, request.reduce_dtype)
     saves = narrow.collective.hops[0].wire.bits < whole.collective.hops[0].wire.bits
-    return (
-        [narrow, stage(wider, request.reduce_dtype)] if saves and request.axis.size > 1 else [whole]
-    )
+    if saves and request.axis.size > 1:
+        return [narrow, stage(wider, request.reduce_dtype, "wider")]
+    return [whole]

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     reduce_dtype: torch.dtype  # carries sums: between hops, and in the backend's own reduction
     divisor: float = 1
     exact: bool = False  # whatever the policy's wire
+    lane: str = "data"  # on one lane of an axis, each collective is sent before the next is packed
 
 
 class Hop(NamedTuple):
@@ -57,11 +58,18 @@ class CollectivePlan:
         return [hop.wire for hop in self.hops]
 
     @property
+    def message_bytes(self) -> int:
+        """The largest buffer that this rank gives to the first hop's transport."""
+        first, size = self.hops[0], self.layout.size
+        sums = self.sum_wire.nbytes(size // first.axis.size) if self.sum_wire else 0
+        return max(self.layout.world * first.wire.nbytes(size), sums)
+
+    @property
     def bytes_sent(self) -> int:
-        """By this rank, in one call."""
+        """By this rank in one call, or read from it by its peers."""
         axis, op, wire = self.request.axis, self.request.op, self.hops[0].wire
         values = self.layout.world * self.layout.size
-        if self.choice.algorithm == "native":
+        if self.choice.name == "native":
             return native_bytes(wire.nbytes(values), axis, op)
         if op == "all-reduce" and self.sum_wire is None:
             return (axis.size - 1) * wire.nbytes(values)
@@ -78,6 +86,16 @@ def native_bytes(nbytes: int, axis: Axis, op: Op) -> int:
     """What a rank sends in a ring over `nbytes`. gloo's reduce-scatter is an all-reduce."""
     passes = 2 if op == "all-reduce" or axis.backend == "gloo" else 1
     return passes * nbytes * (axis.size - 1) // axis.size
+
+
+def plan_transports(policy: ReducePolicy, plan: CollectivePlan) -> list[Choice]:
+    """For each hop. Only the first can lie inside a host."""
+    if plan.choice.name == "native":
+        return [Choice("group", "the backend's own reduction")]
+    return [
+        topology.choose_transport(policy.transport, axis.backend, axis.device.type, axis.hosts)
+        for axis, _, _ in plan.hops
+    ]
 
 
 def predivide_factor(dtype: torch.dtype, terms: int) -> int:
@@ -107,9 +125,9 @@ def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
     )
     # A model-parallel axis seldom spans hosts, so it need not fit two levels.
     asked = "auto" if request.exact and policy.algorithm == "two_level" else policy.algorithm
-    choice = topology.choose(asked, axis.backend, axis.hosts, load)
+    choice = topology.choose(asked, axis.backend, axis.hosts, load, policy.transport == "peer")
     logger.debug("%s and others, on axis %s: %s (%s)", request.slots[0].name, axis.name, *choice)
-    if choice.algorithm == "native":
+    if choice.name == "native":
         return _native(request, choice)
     return _exchange(request, choice, narrow)
 
@@ -130,14 +148,14 @@ def _native(request: Request, choice: Choice) -> CollectivePlan:
 
 def _exchange(request: Request, choice: Choice, narrow: Wire | None) -> CollectivePlan:
     axis, hosts, slots = request.axis, request.axis.hosts, request.slots
-    if choice.algorithm == "two_level" and len(hosts.rows) == 1:
+    if choice.name == "two_level" and len(hosts.rows) == 1:
         narrow = None  # it narrows only the hop between hosts
     exact, sum_wire, order = (
         Wire(request.input_dtype),
         _narrowed(request.reduce_dtype, narrow),
         None,
     )
-    if choice.algorithm == "two_level" and hosts.nested:
+    if choice.name == "two_level" and hosts.nested:
         near = next(row for row in hosts.rows if axis.rank in row)
         far, early = (
             hosts.columns[near.index(axis.rank)],

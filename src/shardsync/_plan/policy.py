@@ -16,8 +16,9 @@ DEFAULT = sys.modules["shardsync"]  # `reduce=shardsync` means the default polic
 
 _CHOICES = {
     "algorithm": ("auto", "exchange", "native", "two_level"),
-    "kernels": ("auto", "triton", "torch"),
+    "kernels": ("auto", "triton", "numba", "torch"),
     "wire": ("exact", "bf16", "int8", "int4"),
+    "transport": ("auto", "group", "peer"),
 }
 
 
@@ -28,19 +29,25 @@ class ReducePolicy:
     Attributes:
         algorithm: `"exchange"` is an all-to-all and one fused local sum, in rank order.
             `"native"` is the backend's own reduce-scatter or all-reduce. `"two_level"` exchanges
-            inside each host and then across hosts. `"auto"` is `exchange` on gloo. On NCCL it
-            is `native`, except with a narrow wire or where an exchange saves many bytes in a host.
-        kernels: `"triton"`, `"torch"`, or `"auto"` for Triton on a GPU and torch on the CPU.
+            inside each host and then across hosts. On gloo, `"auto"` takes what sends least over
+            the slowest link. On NCCL it is `native`, except with a narrow wire, with peer memory,
+            or where an exchange saves many bytes in a host.
+        kernels: `"triton"`, `"numba"` or `"torch"`. `"auto"` is Triton on a GPU and Numba on the
+            CPU, or torch where that is not installed.
         wire: `"exact"`, or a narrower format that is rounded stochastically.
         seed: Makes the rounding of a narrow wire reproducible.
         watch: Note which gradients are not finite, for `find_nonfinite`.
+        transport: How ranks on one host exchange gradients. `"group"` sends them through the
+            process group, and `"peer"` reads them from the other ranks' memory. `"auto"` is `peer`
+            on the CPU, where that is available, and otherwise `group`.
     """
 
     algorithm: Literal["auto", "exchange", "native", "two_level"] = "auto"
-    kernels: Literal["auto", "triton", "torch"] = "auto"
+    kernels: Literal["auto", "triton", "numba", "torch"] = "auto"
     wire: Literal["exact", "bf16", "int8", "int4"] = "exact"
     seed: int = 0
     watch: bool = False
+    transport: Literal["auto", "group", "peer"] = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -54,6 +61,11 @@ class ReducePolicy:
             raise ValueError(
                 f"algorithm='native' cannot send wire={self.wire!r}, as the backend would sum in "
                 "that format. Use algorithm='auto', 'exchange' or 'two_level', or wire='exact'."
+            )
+        if self.algorithm == "native" and self.transport == "peer":
+            raise ValueError(
+                "algorithm='native' is the backend's own reduction, so it cannot use "
+                "transport='peer'. Leave one of the two at 'auto'."
             )
 
 
@@ -76,8 +88,34 @@ def as_policy(reduce: object, instead_of_none: str = "") -> ReducePolicy:
 @functools.cache
 def select_kernels(choice: str, device_type: str) -> Kernels:
     """The kernels that `ReducePolicy.kernels` stands for on this kind of device."""
-    if choice == "torch" or (choice == "auto" and device_type != "cuda"):
+    if choice == "numba" or (choice == "auto" and device_type == "cpu"):
+        return _numba_kernels(choice, device_type)
+    if choice == "triton" or (choice == "auto" and device_type == "cuda"):
+        return _triton_kernels(choice, device_type)
+    return TorchKernels()
+
+
+def _numba_kernels(choice: str, device_type: str) -> Kernels:
+    if device_type != "cpu":
+        raise RuntimeError(
+            f"kernels='numba' runs on the CPU, and the model is on {device_type}. "
+            "Use kernels='auto'."
+        )
+    try:
+        from shardsync_kernels import numba_ops
+    except (ImportError, RuntimeError) as error:  # the latter if no cache folder can be written
+        if choice == "numba":
+            raise RuntimeError(
+                f"kernels='numba' needs Numba, and a folder for its cache ({error}). Install "
+                "shardsync's cpu extra, set NUMBA_CACHE_DIR, or use kernels='torch'."
+            ) from error
+        if getattr(error, "name", None) != "numba":
+            logger.warning("Numba failed (%s); gradients are packed with torch operations", error)
         return TorchKernels()
+    return numba_ops.NumbaKernels()
+
+
+def _triton_kernels(choice: str, device_type: str) -> Kernels:
     try:
         from shardsync_kernels import triton_ops
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Which algorithm a group should use, from its layout over hosts. Pure functions."""
+"""Which algorithm and transport a group should use, from its layout over hosts. Pure functions."""
 
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
@@ -16,6 +16,9 @@ MAX_CHANNELS = 8
 CHANNEL_BYTES = 12 * 2**20
 # The communicator is worth its memory if this many buckets save as many bytes as it holds.
 PAYBACK_BUCKETS = 16
+# The backends and devices on which `auto` reads peer memory. A GPU belongs here once that has
+# passed `make gpu` on a real card.
+PEER_BY_DEFAULT = {("gloo", "cpu")}
 
 
 class Hosts:
@@ -25,6 +28,7 @@ class Hosts:
         by_name: dict[Hashable, list[int]] = {}
         for rank, name in enumerate(names):
             by_name.setdefault(name, []).append(rank)
+        self.names = tuple(names)
         self.rows = [tuple(ranks) for ranks in by_name.values()]
         self.world = len(names)
         self.widest = max(map(len, self.rows))
@@ -49,13 +53,13 @@ class Load(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """An algorithm, and for `explain` why it was taken."""
+    """An algorithm or a transport, and for `explain` why it was taken."""
 
-    algorithm: str
+    name: str
     reason: str
 
 
-def link_bytes(algorithm: str, hosts: Hosts, load: Load) -> float:
+def link_bytes(algorithm: str, hosts: Hosts, load: Load, backend: str = "nccl") -> float:
     """Bytes sent over the slowest link: by one host, or by one rank if there is only one host."""
     world, count = hosts.world, len(hosts.rows)
     ring = (world - 1) / world  # a ring leaves each host once
@@ -64,28 +68,43 @@ def link_bytes(algorithm: str, hosts: Hosts, load: Load) -> float:
         min(size, load.narrow or size) for size in (load.input_bytes, load.reduce_bytes)
     )
     gathers = load.op == "all-reduce"
-    if algorithm == "native":
+    if algorithm == "native" and backend == "gloo":
+        each = 2 * load.reduce_bytes * ring  # its reduce-scatter is an all-reduce
+    elif algorithm == "native":
         # NCCL's all-reduce can use a tree of hosts; its reduce-scatter cannot.
         each = 2 * load.reduce_bytes * across if gathers else load.reduce_bytes * ring
     elif algorithm == "two_level" and hosts.nested:
         each = later * across * (2 if gathers else 1)
     else:
-        flat = hosts.widest * (world - hosts.widest) / world if count > 1 else ring
-        each = first * flat + (later * ring if gathers else 0)
+        flat = max(len(row) * (world - len(row)) for row in hosts.rows) / world or ring
+        each = first * flat + (later * (flat if backend == "gloo" else ring) if gathers else 0)
     return load.elements * each
 
 
-def choose(asked: str, backend: str, hosts: Hosts, load: Load) -> Choice:
-    """The algorithm for a policy that has `asked` for one, or for `auto`."""
-    if asked == "two_level" and not hosts.even:
+def choose(asked: str, backend: str, hosts: Hosts, load: Load, peer: bool = False) -> Choice:
+    """The algorithm for a policy that has `asked` for one or for `auto`, and maybe for `peer`."""
+    if (asked == "two_level" or peer) and not hosts.even:
+        setting = "transport='peer'" if peer else "algorithm='two_level'"
         raise ValueError(
-            "algorithm='two_level' needs the same number of ranks on every host, but the hosts "
-            f"have {[len(row) for row in hosts.rows]}. Use algorithm='auto'."
+            f"{setting} needs the same number of ranks on every host, but the hosts have "
+            f"{[len(row) for row in hosts.rows]}. Use {setting.split('=')[0]}='auto'."
+        )
+    if peer and asked == "exchange" and hosts.nested:
+        raise ValueError(
+            "transport='peer' cannot serve algorithm='exchange' across hosts. "
+            "Use algorithm='auto' or 'two_level'."
         )
     if asked != "auto":
         return Choice(asked, "set in the policy")
-    if backend == "gloo":
+    if peer and hosts.widest > 1:
+        return Choice("two_level" if hosts.nested else "exchange", "to read peer memory")
+    if backend == "gloo" and not hosts.nested:
         return Choice("exchange", "the default on gloo")
+    if backend == "gloo":
+        names = ["two_level", "exchange"] if hosts.even else ["exchange"]
+        names += ["native"] * (not load.narrow and load.reduce_bytes >= 4)  # if it sums in fp32
+        best = min(names, key=lambda name: link_bytes(name, hosts, load, backend))
+        return Choice(best, "fewest bytes between hosts")
     if load.narrow:
         names = ["exchange", "two_level"] if hosts.nested and hosts.even else ["exchange"]
         best = min(names, key=lambda name: link_bytes(name, hosts, load))
@@ -100,6 +119,19 @@ def choose(asked: str, backend: str, hosts: Hosts, load: Load) -> Choice:
     if (native - exchange) * PAYBACK_BUCKETS < exchange_memory(hosts.world):
         return Choice("native", "an exchange would save too little for its communicator's memory")
     return Choice("exchange", f"{exchange / native:.0%} of native's bytes on the slowest link")
+
+
+def choose_transport(asked: str, backend: str, device_type: str, hosts: Hosts) -> Choice:
+    """For one hop of an exchange. Peer memory has yet to pass its probe."""
+    if hosts.world == 1 or backend == "fake":
+        return Choice("group", "nothing is sent")
+    if len(hosts.rows) > 1:
+        return Choice("group", "between hosts")
+    if asked != "auto":
+        return Choice(asked, "set in the policy")
+    if (backend, device_type) in PEER_BY_DEFAULT:
+        return Choice("peer", "the ranks share a host")
+    return Choice("group", f"on {device_type}, peer memory is used only if asked for")
 
 
 def exchange_memory(world: int) -> int:

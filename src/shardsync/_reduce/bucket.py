@@ -10,7 +10,7 @@ from .._comm.algorithms import Collective, Resources
 from .._plan.axis import Axis
 from .._plan.bucket import BucketPlan, BucketSpec, Inputs, plan_bucket
 from .._plan.collective import CollectivePlan
-from .._plan.spec import Placements, agree_on_placements
+from .._plan.spec import Placements, agree_on_placements, model_axes_of
 from .flags import Flags
 
 
@@ -45,14 +45,17 @@ class Bucket:
     ) -> Collective:
         key = (plan, axis, wide, *slots)
         if key not in self._collectives:
-            self._collectives[key] = Collective(plan.tp_scatter(axis, slots, wide), self.resources)
+            self._collectives[key] = self.collective(plan.tp_scatter(axis, slots, wide))
         self.tp_scatters.append(self._collectives[key].plan)
         return self._collectives[key]
 
     def connect(self, expected: Sequence[Inputs]) -> None:
-        """Make the communicators for these inputs. Collective, and blocks the host."""
+        """Make the communicators for these inputs, and peer memory for the first. Collective."""
+        axes = [*self.spec.data_axes, *model_axes_of(self.spec.grads), *self.spec.flag_axes]
         for plan in map(self.plan, expected):
             for stage in (*plan.data, *plan.later):
+                if plan.inputs == expected[0]:
+                    self.collective(stage.collective).reserve([*dict.fromkeys(axes)])
                 self.collective(stage.collective).connect()
 
     def agree(self, gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]) -> None:

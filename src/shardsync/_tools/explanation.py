@@ -32,7 +32,10 @@ class ParameterReport:
 
 @dataclass(frozen=True)
 class Transfer:
-    """One collective. `bytes` is what this rank sends, and `stock_bytes` what torch would."""
+    """One collective. `bytes` is what this rank sends, and `stock_bytes` what torch would.
+
+    Over peer memory, what the peers read of this rank's counts as sent.
+    """
 
     axis: str
     collective: str
@@ -41,6 +44,8 @@ class Transfer:
     wire: str
     bytes: int
     stock_bytes: int
+    transport: str = "group"  # of each hop
+    transport_reason: str = ""  # for the first
 
 
 @dataclass(frozen=True)
@@ -100,9 +105,11 @@ def _bucket_report(bucket: Bucket, names: Sequence[str], hook: str | None) -> Bu
 
     def transfer(collective: CollectivePlan, op: Op) -> Transfer:
         axis, wires = collective.request.axis, dict.fromkeys(map(str, collective.wires))
+        choices = bucket.collective(collective).choices
         return Transfer(
             axis.name, op, *collective.choice, ", then ".join(wires),
             collective.bytes_sent, stock.pop((axis, op), 0),
+            ", then ".join(choice.name for choice in choices), choices[0].reason,
         )  # fmt: skip
 
     transfers = [transfer(collective, "reduce-scatter") for collective in bucket.tp_scatters]
@@ -189,10 +196,11 @@ def _render(plan: Report) -> str:
         lines += [f"{count} of {len(bucket.parameters)} parameters, {bucket.kernels} kernels"]
         lines += _table(("parameter", "gradient", "placement", "step", ""), _rows(bucket))
         lines += _table(
-            ("axis", "collective", "wire", "bytes", "stock", "algorithm"),
+            ("axis", "collective", "wire", "bytes", "stock", "algorithm", "transport"),
             [
                 (t.axis, t.collective, t.wire, f"{t.bytes:,}", f"{t.stock_bytes:,}",
-                 f"{t.algorithm} ({t.reason})")
+                 f"{t.algorithm} ({t.reason})",
+                 t.transport + (f" ({t.transport_reason})" if t.transport_reason else ""))
                 for t in bucket.transfers
             ],
         )  # fmt: skip

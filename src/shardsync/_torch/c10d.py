@@ -16,6 +16,7 @@ import hashlib
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -80,6 +81,16 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return str(by_device[device.type])
 
 
+def _options(group: dist.ProcessGroup, device: torch.device) -> Any:
+    backend = group._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it
+    return getattr(backend, "options", None)
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    return getattr(_options(group, device), "_timeout", dist.default_pg_timeout)
+
+
 def own_group(
     ranks: tuple[int, ...],
     purpose: str,
@@ -101,11 +112,7 @@ def own_group(
     if backend == "mpi":
         raise ValueError("MPI cannot make a group without the whole job. Use gloo or NCCL.")
 
-    theirs = like._get_backend(device)
-    theirs = getattr(theirs, "wrapped_pg", theirs)  # TORCH_DISTRIBUTED_DEBUG wraps it
-    their_options: Any = getattr(theirs, "options", None)
-    timeout = getattr(their_options, "_timeout", dist.default_pg_timeout)
-    options = None
+    their_options, timeout, options = _options(like, device), timeout_of(like, device), None
     if backend.startswith("nccl"):
         options = c10d.ProcessGroupNCCL.Options()
         options.is_high_priority_stream = getattr(their_options, "is_high_priority_stream", False)

@@ -1,0 +1,38 @@
+"""The interface of memory that the ranks of one host can all read, and how they vote on it."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._plan.agreement import gather
+from .._plan.axis import Axis
+
+_T = TypeVar("_T")
+
+
+class Unavailable(RuntimeError):
+    """Peer memory cannot be had. It is raised on all ranks of an axis, with the same reason."""
+
+
+class PeerMemory(Protocol):
+    """Made for one axis. Making it, and both methods, are collective."""
+
+    def map(self, nbytes: int) -> list[torch.Tensor]:
+        """A new buffer of each rank's, as bytes. Blocks the host, and may raise `Unavailable`."""
+
+    def barrier(self, tag: int) -> None:
+        """Let later work follow every rank's work so far. `tag` is meant to be equal on all."""
+
+
+def vote(axis: Axis, attempt: Callable[[], _T]) -> _T:
+    """What `attempt` gives, if it succeeds on every rank. Blocks the host."""
+    result, problem = None, None
+    try:
+        result = attempt()
+    except (OSError, RuntimeError) as error:
+        problem = f"rank {dist.get_rank()}: {error}"
+    if problem := next(filter(None, gather(axis, problem)), None):
+        raise Unavailable(problem)
+    return result  # type: ignore[return-value]
