@@ -67,28 +67,31 @@ def bare_transfer(nbytes: int, device: str, group: dist.ProcessGroup) -> harness
 
 
 def traffic(run: Callable[[], Any], group: dist.ProcessGroup) -> harness.Row:
-    """Bytes written to sockets, on gloo, and the time that the host took to issue the work."""
+    """On gloo the bytes sent, and on NCCL the time that the host took to issue the work."""
     meters.synchronize()
-    before, start = meters.bytes_written(), time.perf_counter()
+    if "nccl" not in dist.get_backend(group):
+        return {} if meters.bytes_written() is None else {"bytes": meters.bytes_sent(run)}
+    start = time.perf_counter()
     run()
-    host = 1e3 * (time.perf_counter() - start)
-    if "nccl" in dist.get_backend(group):
-        return {"host ms": host}
-    return {} if before is None else {"bytes": (meters.bytes_written() or 0) - before}
+    return {"host ms": 1e3 * (time.perf_counter() - start)}
 
 
 def collectives(run: Callable[[], Any]) -> int:
-    """Collectives and point-to-point sends, on any thread."""
+    """Collectives, point-to-point sends and messages in peer memory, on any thread."""
+    read: list[int] = []
     config = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, experimental_config=config) as profile:
+    profile = torch.profiler.profile(activities=activities, experimental_config=config)
+    with profile, meters.peer_messages(read.append):
         run()
     names = [event.name for event in profile.events()]
-    return sum(name.startswith("c10d::") and "recv" not in name for name in names)
+    return len(read) + sum(name.startswith("c10d::") and "recv" not in name for name in names)
 
 
 def measure(case: Case, device: str, mesh: Any, repeats: int) -> list[harness.Row]:
     policies = {"stock": None, "shardsync": shardsync}
+    if device == "cpu":
+        policies["sockets"] = shardsync.ReducePolicy(transport="group")
     if case.watch:
         policies["watch=True"] = shardsync.ReducePolicy(watch=True)
     models = {name: build(case, device, mesh, reduce) for name, reduce in policies.items()}

@@ -1,6 +1,7 @@
 """Starting local ranks, or joining the ones that `torchrun` started."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -20,6 +21,7 @@ from .._plan.agreement import host_name
 from .._plan.topology import Hosts
 
 TIMEOUT = timedelta(minutes=5)
+_Place = Callable[[int, int], None]
 
 
 def best_device() -> str:
@@ -82,18 +84,21 @@ def two_levels() -> Iterator[bool]:
         yield pretend
 
 
-def launch(job: Callable[..., Any], *args: Any, ranks: int, device: str) -> Any:
+def launch(
+    job: Callable[..., Any], *args: Any, ranks: int, device: str, place: _Place | None = None
+) -> Any:
     """Run `job(*args)` on `torchrun`'s ranks, or on `ranks` new ones. Gives rank 0's result there.
 
-    Under `torchrun`, each rank gets its own result.
+    Under `torchrun`, each rank gets its own result. A new rank calls `place(rank, ranks)` first.
     """
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         if not dist.is_initialized():
             local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             join(device, *local)
         return job(*args)
+    call = functools.partial(job, *args)
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(_run, (ranks, device, Path(folder), job, args), ranks)  # type: ignore[attr-defined]
+        mp.spawn(_run, (ranks, device, Path(folder), place, call), ranks)  # type: ignore[attr-defined]
         return torch.load(Path(folder) / "result", weights_only=False)
 
 
@@ -106,12 +111,14 @@ def leave() -> None:
 
 
 def _run(
-    rank: int, ranks: int, device: str, folder: Path, job: Callable[..., Any], args: Any
+    rank: int, ranks: int, device: str, folder: Path, place: _Place | None, job: Callable[[], Any]
 ) -> None:
+    if place is not None:
+        place(rank, ranks)
     use_loopback()
     store = dist.FileStore(str(folder / "store"), ranks)
     join(device, rank, ranks, store=store, rank=rank, world_size=ranks)
-    result = job(*args)
+    result = job()
     if rank == 0:
         torch.save(result, folder / "result")
     leave()
