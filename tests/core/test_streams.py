@@ -75,6 +75,9 @@ PATHS = {
     "peer": lambda: shard(Net(layers=5), reduce=PEER),
     "peer tp": lambda: shard(Partials(mesh(dp=2, tp=2)["tp"]), mesh(dp=2, tp=2)["dp"], reduce=PEER),
     "replicate peer": lambda: parallelise("replicate", Net(), reduce=PEER),
+    "local sums": lambda: shard(Net(), mp_policy=BF16),
+    "host sums": lambda: shard(Net(), reduce=ReducePolicy(accumulate="host"), mp_policy=BF16),
+    "peer sums": lambda: shard(Net(), reduce=ReducePolicy(transport="peer", accumulate="host")),
     "hook": with_hook,
     "two groups": two_groups,
     "unused": lambda: shard(Routed()),
@@ -98,6 +101,9 @@ def train(path, ignore_wait=None):
             check.ignore_wait = lambda waiter, source: ignore_wait(check, model, waiter, source)
         for step in range(3):
             check.log.clear()
+            for _ in range(2 if path.endswith("sums") else 0):
+                with shardsync.no_sync(model):
+                    model(data(step=step).requires_grad_()).backward()
             model(data(step=step).requires_grad_()).backward()
             if step:  # the second backward adds to the first
                 optimizer.step()

@@ -159,16 +159,20 @@ def test_chunked_loss(grouped):
 
 
 @pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "InterleavedZeroBubble"])
-def test_pipeline_schedules(schedule):
-    on = mesh(pp=2, dp=2)
+@pytest.mark.parametrize(("mode", "bf16"), [("local", False), ("local", True), ("host", True)])
+def test_pipeline_schedules(schedule, mode, bf16):
+    on, tolerance = mesh(pp=2, dp=2), 3e-2 if bf16 else 1e-5
+    options = {"mesh": on["dp"], "reduce": shardsync.ReducePolicy(accumulate=mode)}
+    options |= {"mp_policy": BF16} if bf16 else {}
+    dtype = torch.bfloat16 if bf16 else torch.float32
     count = 4 if schedule.startswith("Interleaved") else 2
     model, single = twins(nn.Sequential(*Net(layers=count).layers))
     mine, (rank, world) = range(on["pp"].get_local_rank(), count, 2), dp_ranks(on["dp"])
     stages = []
     for index in mine:
-        shardsync.fully_shard(model[index][2], mesh=on["dp"], reshard_after_forward=count == 2)
-        shardsync.fully_shard(model[index], mesh=on["dp"])
-        example = torch.zeros(1, WIDTH, requires_grad=True)
+        shardsync.fully_shard(model[index][2], reshard_after_forward=count == 2, **options)
+        shardsync.fully_shard(model[index], **options)
+        example = torch.zeros(1, WIDTH, dtype=dtype, requires_grad=True)
         stages.append(
             pipelining.PipelineStage(
                 model[index], index, count, torch.device("cpu"),
@@ -182,13 +186,13 @@ def test_pipeline_schedules(schedule):
     for step in range(2):
         model.zero_grad()
         single.zero_grad()
-        runner.step(*[data(rank, step)][: 0 in mine], target=data(rank, 7))
+        runner.step(*[data(rank, step, dtype)][: 0 in mine], target=data(rank, 7, dtype))
         for r in range(world):
             (loss(single(data(r, step).double()), data(r, 7).double()) / world).backward()
         for index in mine:
-            assert_grads(model[index], single[index])
+            assert_grads(model[index], single[index], tolerance)
     norm = shardsync.clip_grad_norm_([model[index] for index in mine], 1e9)
-    assert_near(norm, nn.utils.clip_grad_norm_(single.parameters(), 1e9))
+    assert_near(norm, nn.utils.clip_grad_norm_(single.parameters(), 1e9), tolerance)
 
 
 class Plain:
@@ -316,11 +320,13 @@ class Towers(Net):
         return self.out(first + second if both else first).square().mean()
 
 
-def test_one_ranks_loss_ignores_a_modules_output():
+@pytest.mark.parametrize("options", [{}, {"mp_policy": BF16}], ids=["fp32", "bf16"])
+def test_one_ranks_loss_ignores_a_modules_output(options):
     model, single = twins(Towers())
-    if not hasattr(shard(model, reshard_after_forward=False), "set_reduce_scatter_unused_params"):
+    shard(model, reshard_after_forward=False, **options)
+    if not hasattr(model, "set_reduce_scatter_unused_params"):
         pytest.skip("this torch has no set_reduce_scatter_unused_params")
     model.set_reduce_scatter_unused_params(True)
     for step in range(2):
         backward(model, single, step, lambda model, x, rank: model(x, rank != 1))
-    assert_grads(model, single)
+    assert_grads(model, single, 3e-2 if options else 1e-5)

@@ -140,16 +140,60 @@ class Collective:
             self._kernels.unpack(plan.layout, parts, plan.sum_wire, targets, accumulate)
         transports[0].release(parts)
 
+    def accumulate(self, rows: torch.Tensor, sums: torch.Tensor | None) -> torch.Tensor:
+        """A reduce-scatter's first hop alone. Gives its undivided sum, added to `sums` if any."""
+        request, wire, transport = self.plan.request, self.plan.hops[0].wire, self._transports[0]
+        with profiled("send", request.axis.name):
+            sources = transport.exchange(rows)
+        dtype = torch.promote_types(request.reduce_dtype, torch.float32)
+        out = rows.new_empty((1, sources[0].shape[1]), dtype=dtype) if sums is None else sums
+        with profiled("relay"):
+            self._kernels.relay(sources, wire, out, Wire(dtype), accumulate=sums is not None)
+        transport.release(sources)
+        return out
+
+    def finish_sums(
+        self,
+        sums: torch.Tensor,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        divisor: float | None = None,
+    ) -> None:
+        """As `finish`, from what `accumulate` gave."""
+        (first, *across), axis, last = self.plan.hops, self.plan.request.axis, self._transports[-1]
+        divisor = self.plan.hops[-1].divisor if divisor is None else divisor
+        sources: Sequence[torch.Tensor] = [sums]
+        wire = across[0].wire if across else Wire(sums.dtype)
+        if across:
+            with profiled("send", axis.name):
+                sources = last.exchange(
+                    self._onward(sources, Wire(sums.dtype), first.divisor, wire)
+                )
+        with profiled("reduce"):
+            self._kernels.reduce(
+                self.plan.layout, sources, wire, targets, accumulate,
+                rank=axis.rank, divisor=divisor,
+            )  # fmt: skip
+        if across:
+            last.release(sources)
+
     def _relay(
         self, hop: int, sources: Sequence[torch.Tensor], divisor: float, out_wire: Wire
     ) -> torch.Tensor:
-        """The sum of what hop number `hop` has brought, as a row to send on."""
-        wire, onward = self.plan.hops[hop].wire, self._transports[-1]
+        """The sum of what hop number `hop` has brought, which it then releases."""
+        out = self._onward(sources, self.plan.hops[hop].wire, divisor, out_wire)
+        self._transports[hop].release(sources)
+        return out
+
+    def _onward(
+        self, sources: Sequence[torch.Tensor], wire: Wire, divisor: float, out_wire: Wire
+    ) -> torch.Tensor:
+        """The sum of `sources`, as a row to send on the last hop."""
+        onward = self._transports[-1]
         out = onward.allocate((1, out_wire.units(wire.values(sources[0].shape[1]))), out_wire.dtype)
         with profiled("relay"):
             key = self._key("relay", out_wire)
             self._kernels.relay(sources, wire, out, out_wire, divisor=divisor, key=key)
-        self._transports[hop].release(sources)
         return out
 
     def _key(self, kernel: str, wire: Wire) -> torch.Tensor | None:

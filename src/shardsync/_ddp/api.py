@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._plan.axis import Axis, axis_name
-from .._plan.policy import DEFAULT, Reduce, as_policy, select_kernels
+from .._plan.policy import DEFAULT, Reduce, as_policy, require_local_accumulation, select_kernels
 from .._torch import c10d
 from .._torch.tensors import local_of
 from .._torch.version import check_version
@@ -47,6 +47,7 @@ def replicate(
         RuntimeError: On every rank, if their models or arguments differ.
     """
     policy = as_policy(reduce, "For stock data parallelism, use DistributedDataParallel.")
+    require_local_accumulation(policy, "replicate")
     check_version()
     _check_arguments(model, mesh, bucket_mb, broadcast_buffers)
     existing = vars(model).get(OWNER)

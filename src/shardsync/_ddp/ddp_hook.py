@@ -16,7 +16,7 @@ from .._comm.transport import BufferPool
 from .._plan.agreement import agree, check_neighbours
 from .._plan.axis import Axis
 from .._plan.bucket import BucketSpec
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, require_local_accumulation
 from .._plan.spec import GradSpec
 from .._reduce.bucket import Bucket
 from .._reduce.reduction import Reduction
@@ -35,7 +35,7 @@ class HookState:
         policy: How to reduce.
 
     Raises:
-        ValueError: If the policy has `watch=True`.
+        ValueError: If the policy has `watch=True` or `accumulate="host"`.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class HookState:
             )
         if not isinstance(policy, ReducePolicy):
             raise TypeError(f"policy must be a shardsync.ReducePolicy, not {policy!r}")
+        require_local_accumulation(policy, "DDP")
         if policy.watch:
             raise ValueError(
                 "policy has watch=True, but find_nonfinite cannot see into stock DDP. "

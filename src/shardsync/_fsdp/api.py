@@ -49,7 +49,7 @@ def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
 
     Raises:
         ValueError: If `model` has no FSDP module.
-        RuntimeError: While `set_requires_all_reduce(False)` is holding gradients.
+        RuntimeError: While `set_requires_all_reduce(False)` or `accumulate="host"` holds sums.
     """
     policy = as_policy(reduce, "To go back to stock FSDP2, call shardsync.detach(model).")
     check_version()
@@ -62,8 +62,8 @@ def detach(model: _Module) -> _Module:
 
     Raises:
         ValueError: If `model` has no FSDP module.
-        RuntimeError: While `set_requires_all_reduce(False)` is holding gradients, or if the model
-            is stepped in backward.
+        RuntimeError: While `set_requires_all_reduce(False)` or `accumulate="host"` holds sums, or
+            if the model is stepped in backward.
     """
     groups = _groups(model, "detach")
     _check_changeable(groups)
@@ -93,10 +93,11 @@ def _check_changeable(groups: list[ParamGroup]) -> None:
     for group in groups:
         if (reducer := reducer_of(group)) is not None:
             reducer.check_idle()
-        if group.holds_partial_sum() or (reducer is not None and reducer.holds_partial_sums):
+        setting = "set_requires_all_reduce(False)" if group.holds_partial_sum() else ""
+        if setting := setting or (reducer.holds_sums if reducer else ""):
             raise RuntimeError(
-                f"{group.name} holds gradients from set_requires_all_reduce(False), which would be "
-                "lost. Attach or detach after the backward that all-reduces them."
+                f"{group.name} holds gradients from {setting}, which would be lost. "
+                "Attach or detach after the backward that finishes their reduction."
             )
 
 

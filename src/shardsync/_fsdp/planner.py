@@ -8,7 +8,7 @@ from shardsync_kernels import Slot
 from .._comm.algorithms import Resources
 from .._comm.transport import BufferPool
 from .._plan import marks
-from .._plan.agreement import agree, check_neighbours
+from .._plan.agreement import agree, check_host_accumulation, check_neighbours
 from .._plan.axis import Axis, ModelAxes, axis_name
 from .._plan.bucket import BucketSpec
 from .._plan.policy import ReducePolicy
@@ -16,6 +16,7 @@ from .._plan.spec import GradSpec, model_axes_of
 from .._reduce.bucket import Bucket
 from .._torch.fsdp_group import ParamGroup
 from .._torch.fsdp_param import ShardedParam
+from .host_sums import HEADER_FLAGS
 from .precision import Precision
 from .root import RootState
 
@@ -45,9 +46,17 @@ class Planner:
             "all-reduce" if first is self.replicas else "reduce-scatter",
             first, second[0] if second else None, flags=[len(grads)],
         )  # fmt: skip
+        if spec.accumulates:
+            spec = spec._replace(flags=[len(grads), HEADER_FLAGS])
         label = f"{grads[0].name}/{next(self._numbers) if root else ''}"
         resources = Resources(self.policy, root.pool if root else BufferPool(device), label)
         return Bucket(spec, resources, precision.expected()[0])
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a backward that does not sync scatters inside each host."""
+        first = self.data_axes[0]
+        return self.policy.accumulate == "host" and first is self.shard and first.hosts.widest > 1
 
     def trainable(self) -> list[ShardedParam]:
         return [param for param in self.params if param.parameter.requires_grad]
@@ -84,6 +93,10 @@ def agree_on_groups(planners: Sequence[Planner]) -> None:
     agree(axes, [line for description in descriptions for line in description])
     for policy in {planner.policy for planner in planners if planner.agreed_on is None}:
         check_neighbours(policy, axes)
+    distinct = [*{axis.ranks: axis for axis in axes}.values()]
+    shards = {(p.policy, p.shard.ranks): p.shard for p in planners if p.shard and p.shard.size > 1}
+    for (policy, _), shard in shards.items():
+        check_host_accumulation(policy, shard, distinct)
     for planner, description in zip(planners, descriptions):
         planner.agreed_on = description
 

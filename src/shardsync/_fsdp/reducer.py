@@ -16,7 +16,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from .._plan import marks
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, select_kernels
 from .._reduce.bucket import Bucket
 from .._reduce.reducer import Reducer, State, failure
 from .._torch import autograd
@@ -24,9 +24,12 @@ from .._torch.fsdp_group import ParamGroup, Settings, untyped
 from .._torch.fsdp_param import ShardedParam
 from .._torch.pipelining import listen_to_calling_stage
 from . import outputs
+from .local_sums import LocalSums
 from .planner import Planner, agree_on_groups
 from .root import RootState
 from .schedule import Schedule
+
+_IN_HOST, _FOR_REPLICAS = "accumulate='host'", "set_requires_all_reduce(False)"
 
 
 def reducer_of(group: ParamGroup) -> "FSDPReducer | None":
@@ -42,6 +45,8 @@ class FSDPReducer(Reducer):
         super().__init__(policy)
         self.group, self._planner = group, Planner(group, policy)
         self._params = self._planner.params
+        self._kernels = select_kernels(policy.kernels, group.device.type)
+        self._local_sums = LocalSums(self._params)
         self._schedule: Schedule | None = None
         self._planned_for: tuple[list[bool], int] | None = None
         # Which parameters were trainable in a backward whose gradients have not been sent, if any.
@@ -49,6 +54,7 @@ class FSDPReducer(Reducer):
         self._calls: list[weakref.ref[Node]] = []  # forward calls whose backward is still to come
         self._first_node, self._output_type = 0, "unknown"  # of the last forward
         self._watched_pass = -1
+        self._input_pass = False  # of a pipeline stage, whose weight pass is still to come
         if previous is not None:
             self.writer, self.state = previous.writer, previous.state
             self._accumulated = previous._accumulated
@@ -100,6 +106,7 @@ class FSDPReducer(Reducer):
     def before_backward(self) -> None:
         self._join_backward()
         self.move_to(State.BACKWARD)
+        self._local_sums.before_backward()
 
     def after_backward(self, *unused: object) -> None:
         """Takes the place of FSDP2's `post_backward`."""
@@ -117,13 +124,15 @@ class FSDPReducer(Reducer):
             self.move_to(State.IDLE)
             # With nothing to scatter, holding back the all-reduce is plain accumulation.
             syncs = settings.reduce and (settings.all_reduce or not self._planner.only_replicated)
-            if not syncs and (entered or self._holds_gradients()):
-                self._accumulate()
-            elif syncs and (entered or self._owes_reduction(settings)):
-                with autograd.profiled("bucket", self.group.name):
-                    self._reduce(settings)
+            if not (syncs or (self._planner.accumulates and not self._input_pass)):
+                if entered or self._holds_gradients():
+                    self._accumulate()
+            elif entered or self._owes_reduction(settings):
+                if not (entered or self._holds_gradients()):
+                    self.group.defer_upcasts()  # as on the ranks whose backward did enter
+                self._reduce(settings)
             self.group.restore_grad_dtypes()
-            self.group.set_pending(not syncs or self.holds_partial_sums)
+            self.group.set_pending(not syncs or bool(self.holds_sums))
 
     def wait(self) -> None:
         if self._schedule is not None:
@@ -131,7 +140,7 @@ class FSDPReducer(Reducer):
 
     @contextlib.contextmanager
     def _around_stage_backward(self, kind: str) -> Iterator[None]:
-        """Refuse a split backward that would skip these parameters, as it does sharded ones."""
+        """Follow a split backward, or refuse one that would skip these parameters as sharded."""
         resharded = (
             kind == "input" and self.group.hooks is self and self.group.resharded_after_forward
         )
@@ -141,7 +150,16 @@ class FSDPReducer(Reducer):
                 "resharded since its forward, so torch would compute no gradient for its weights. "
                 "Pass reshard_after_forward=False for every module of the stage."
             )
-        yield
+        self._input_pass = kind == "input"
+        try:
+            yield
+        finally:
+            self._input_pass = False
+        if kind == "weight" and self.group.hooks is self and self._planner.accumulates:
+            self._accumulated = self._trainable()  # that pass runs no hook, and casts by itself
+            with torch.no_grad(), untyped():
+                self._reduce(self.group.settings()._replace(reduce=False))
+            self.group.set_pending(True)
 
     def _join_backward(self) -> None:
         root = self._root
@@ -186,7 +204,8 @@ class FSDPReducer(Reducer):
         """Whether to reduce although backward did not enter this group, on this rank at least."""
         return (
             self._accumulated is not None
-            or (self.holds_partial_sums and settings.all_reduce)
+            or (self.holds_sums == _IN_HOST and settings.reduce)
+            or (self.holds_sums == _FOR_REPLICAS and settings.reduce and settings.all_reduce)
             or (settings.fill_unused and self.group.was_gathered)  # as stock does
             or self._holds_gradients()
         )
@@ -194,25 +213,26 @@ class FSDPReducer(Reducer):
     def _trainable(self) -> list[bool]:
         """Which parameters to reduce. One frozen during an accumulation stays in until its end."""
         now = [param.trainable for param in self._params]
-        before = self._planned_for[0] if self._planned_for and self.holds_partial_sums else None
+        before = self._planned_for[0] if self._planned_for and self.holds_sums else None
         for earlier in filter(None, (self._accumulated, before)):
             now = [a or b for a, b in zip(now, earlier)]
         return now
 
     def _accumulate(self) -> None:
         self._accumulated = self._trainable()
-        for param in self._params:
-            param.keep_gradient()
+        self._local_sums.keep(self._kernels)
 
     def _reduce(self, settings: Settings) -> None:
+        self._local_sums.finish(self._kernels)
         if any(trainable := self._trainable()):
             schedule, root = self._plan(trainable), self._root
             if (axis := schedule.bucket.spec.axis) is self._planner.shard:
                 axis.group = self.group.scatter_group()
-            if self._watched_pass != root.passes and not self.holds_partial_sums:
+            if self._watched_pass != root.passes and not self.holds_sums:
                 self.watched = []
             self._watched_pass = root.last_reducing_pass = root.passes
-            watch = schedule.reduce(self._accumulated is not None, settings).watch
+            with autograd.profiled("bucket", self.group.name):
+                watch = schedule.reduce(self._accumulated is not None, settings).watch
             if watch is not None:
                 self.watched.append(([param.parameter for param in schedule.params], watch))
         self._accumulated = None
@@ -220,10 +240,10 @@ class FSDPReducer(Reducer):
     def _plan(self, trainable: list[bool]) -> Schedule:
         if self._schedule is not None and self._planned_for == (trainable, marks.version):
             return self._schedule
-        if self.holds_partial_sums:
+        if self.holds_sums:
             raise RuntimeError(
                 f"the trainable or marked parameters of {self.group.name} changed while "
-                "set_requires_all_reduce(False) was holding gradients. Change them after a step."
+                f"{self.holds_sums} was holding gradients. Change them after a step."
             )
         self.wait()
         if self._planner.describe() != self._planner.agreed_on:
@@ -237,9 +257,19 @@ class FSDPReducer(Reducer):
     # For the tools
 
     @property
-    def holds_partial_sums(self) -> bool:
-        """Whether HSDP sums are waiting for their all-reduce."""
-        return self._schedule is not None and self._schedule.partial is not None
+    def holds_sums(self) -> str:
+        """The setting for whose sake sums over some of the ranks await the rest, if any do."""
+        if (schedule := self._schedule) is None:
+            return ""
+        if schedule.host_sums is not None and schedule.host_sums.held:
+            return _IN_HOST
+        return "" if schedule.partial is None else _FOR_REPLICAS
+
+    def retire(self) -> None:
+        super().retire()
+        for param in self._params:
+            if param.kept is not None:
+                param.keep_gradient()
 
     def parameters(self) -> list[nn.Parameter]:
         return [param.parameter for param in self._params]
@@ -281,6 +311,7 @@ class FSDPReducer(Reducer):
     def reset(self) -> None:
         self.move_to(State.IDLE)
         self._accumulated, self._calls = None, []
+        self._local_sums.forget()
         for param in self._params:
             param.drop_gradient()
         if self._schedule is not None:

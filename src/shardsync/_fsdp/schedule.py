@@ -23,6 +23,7 @@ from .._torch import capture
 from .._torch.autograd import profiled
 from .._torch.fsdp_group import ParamGroup, Settings
 from .._torch.fsdp_param import ShardedParam
+from .host_sums import HostSums
 from .precision import Precision
 from .root import RootState
 from .targets import Targets
@@ -44,6 +45,7 @@ class Schedule:
     ) -> None:
         self.bucket, self.params = bucket, params
         self.partial: Reduction | None = None  # HSDP: its sums await their all-reduce
+        self.host_sums = HostSums(bucket.spec) if bucket.spec.accumulates else None
         self._group, self._root, self._writer = group, RootState.of(group), writer
         self._precision = Precision(params)
         self._axes = [*bucket.spec.data_axes, *model_axes_of(bucket.spec.grads)]
@@ -57,6 +59,12 @@ class Schedule:
         self.resolve_unused()
         reduction, present = self._pack(accumulated, settings)
         with root.stream.following():
+            if self.host_sums is not None:
+                self.host_sums.add(reduction)
+                if not settings.reduce:
+                    root.inputs.hold(reduction.release())
+                    return reduction
+                self.host_sums.forget()
             if self.bucket.spec.replicas is not None and not settings.all_reduce:
                 reduction.reduce_data((), (), factor, self.partial)
                 root.inputs.hold(reduction.release())
@@ -109,6 +117,8 @@ class Schedule:
 
     def forget(self) -> None:
         self.partial = self._unused = None
+        if self.host_sums is not None:
+            self.host_sums.forget()
 
     def _pack(self, accumulated: bool, settings: Settings) -> tuple[Reduction, list[bool]]:
         bucket, stepper = self.bucket, self._writer.stepper
@@ -116,7 +126,7 @@ class Schedule:
         present = [gradient is not None for gradient in gradients]
         if self.params[0].offloaded:
             capture.refuse("CPU offload", "Remove offload_policy, or run the step eagerly.")
-        if stepper is not None:
+        if stepper is not None and settings.reduce:
             stepper.admit([param.parameter for param in itertools.compress(self.params, present)])
         if not bucket.agreed:
             bucket.agree(gradients, bucket.spec.data_axes)
@@ -124,7 +134,10 @@ class Schedule:
         inputs = self._precision.inputs(gradients, accumulated, self._axes)
         self._precision.warn_of_rounding(gradients, bucket.plan(inputs))
         self._root.make_room(self._group, settings.buffers)
-        reduction.pack(inputs, [present])
+        if self.host_sums is None:
+            reduction.pack(inputs, [present])
+        else:
+            present = self.host_sums.pack(reduction, inputs, present, settings.reduce)
         for param in self.params:
             param.drop_gradient()
         return reduction, present

@@ -76,6 +76,23 @@ def check_neighbours(policy: ReducePolicy, axes: Sequence[Axis]) -> None:
         )
 
 
+def check_host_accumulation(policy: ReducePolicy, shard: Axis, axes: Sequence[Axis]) -> None:
+    """Refuse `accumulate="host"` on every rank of `axes`, unless it can serve `shard` on all."""
+    if policy.accumulate != "host":
+        return
+    counts = union(axes, {len(row) for row in shard.hosts.rows})
+    if len(counts) > 1:
+        raise ValueError(
+            f"accumulate='host' needs the same number of ranks of mesh axis {shard.name!r} on "
+            f"every host, but the hosts have {sorted(counts)}. Use accumulate='local'."
+        )
+    if policy.algorithm == "exchange" and shard.hosts.nested:
+        raise ValueError(
+            "accumulate='host' sums inside each host first, which algorithm='exchange' does not "
+            "do. Use algorithm='auto' or 'two_level'."
+        )
+
+
 def _difference(ours: Sequence[str], theirs: Sequence[str], first: int, second: int) -> str:
     pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")
     a, b = next(pair for pair in pairs if pair[0] != pair[1])

@@ -53,6 +53,12 @@ class BucketSpec(NamedTuple):
         return math.prod(axis.size for axis in self.data_axes)
 
     @property
+    def accumulates(self) -> bool:
+        """Whether a backward that does not sync still scatters inside each host."""
+        asked = self.policy.accumulate == "host" and self.op == "reduce-scatter"
+        return asked and self.axis.hosts.widest > 1
+
+    @property
     def sum_dtype(self) -> torch.dtype:
         """Of sums that wait between two stages."""
         return torch.promote_types(self.reduce_dtype, torch.float32)
@@ -136,9 +142,8 @@ def plan_bucket(spec: BucketSpec, inputs: Inputs) -> BucketPlan:
         spec.sum_dtype if gathers and any(i not in flags for i in unfinished) else spec.reduce_dtype
     )
     given = spec.sum_dtype if axis.size == 1 and model_axes else inputs.dtype
-    data = _data_stage(
-        spec.policy, Request(axis, slots, spec.op, given, summed, first), inputs.wider
-    )
+    request = Request(axis, slots, spec.op, given, summed, first, accumulates=spec.accumulates)
+    data = _data_stage(spec.policy, request, inputs.wider)
     data = [stage._replace(divides=replicas is None) for stage in data]
     return BucketPlan(spec, inputs, shapes, data, later, unfinished | dict.fromkeys(flags))
 
@@ -158,6 +163,7 @@ def _data_stage(policy: ReducePolicy, request: Request, wider: Collection[int]) 
         return [narrow]
     whole = stage(everything, request.reduce_dtype)
     saves = narrow.collective.hops[0].wire.bits < whole.collective.hops[0].wire.bits
-    if saves and request.axis.size > 1:
+    # Sums that are held in a host keep their layout, whatever the wire of a later microbatch.
+    if (saves and request.axis.size > 1) or request.accumulates:
         return [narrow, stage(wider, request.reduce_dtype, "wider")]
     return [whole]

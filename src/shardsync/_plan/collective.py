@@ -31,6 +31,7 @@ class Request(NamedTuple):
     divisor: float = 1
     exact: bool = False  # whatever the policy's wire
     lane: str = "data"  # on one lane of an axis, each collective is sent before the next is packed
+    accumulates: bool = False  # the first hop is exact and inside a host, and can run by itself
 
 
 class Hop(NamedTuple):
@@ -65,21 +66,24 @@ class CollectivePlan:
         return max(self.layout.world * first.wire.nbytes(size), sums)
 
     @property
-    def bytes_sent(self) -> int:
-        """By this rank in one call, or read from it by its peers."""
+    def hop_bytes(self) -> list[int]:
+        """What this rank sends on each hop in one call, or its peers read from it."""
         axis, op, wire = self.request.axis, self.request.op, self.hops[0].wire
         values = self.layout.world * self.layout.size
         if self.choice.name == "native":
-            return native_bytes(wire.nbytes(values), axis, op)
+            return [native_bytes(wire.nbytes(values), axis, op)]
         if op == "all-reduce" and self.sum_wire is None:
-            return (axis.size - 1) * wire.nbytes(values)
-        total = 0
+            return [(axis.size - 1) * wire.nbytes(values)]
+        found = []
         for hop in self.hops:
             values //= hop.axis.size
-            total += (hop.axis.size - 1) * hop.wire.nbytes(values)
-        return total + (
-            0 if self.sum_wire is None else (axis.size - 1) * self.sum_wire.nbytes(values)
-        )
+            gathered = 0 if self.sum_wire is None else self.sum_wire.nbytes(values)
+            found.append((hop.axis.size - 1) * (hop.wire.nbytes(values) + gathered))
+        return found
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(self.hop_bytes)
 
 
 def native_bytes(nbytes: int, axis: Axis, op: Op) -> int:
@@ -126,6 +130,8 @@ def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
     # A model-parallel axis seldom spans hosts, so it need not fit two levels.
     asked = "auto" if request.exact and policy.algorithm == "two_level" else policy.algorithm
     choice = topology.choose(asked, axis.backend, axis.hosts, load, policy.transport == "peer")
+    if request.accumulates:
+        choice = Choice("two_level" if axis.hosts.nested else "exchange", "to accumulate in a host")
     logger.debug("%s and others, on axis %s: %s (%s)", request.slots[0].name, axis.name, *choice)
     if choice.name == "native":
         return _native(request, choice)
@@ -148,7 +154,7 @@ def _native(request: Request, choice: Choice) -> CollectivePlan:
 
 def _exchange(request: Request, choice: Choice, narrow: Wire | None) -> CollectivePlan:
     axis, hosts, slots = request.axis, request.axis.hosts, request.slots
-    if choice.name == "two_level" and len(hosts.rows) == 1:
+    if (choice.name == "two_level" or request.accumulates) and len(hosts.rows) == 1:
         narrow = None  # it narrows only the hop between hosts
     exact, sum_wire, order = (
         Wire(request.input_dtype),

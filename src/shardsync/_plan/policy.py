@@ -19,6 +19,7 @@ _CHOICES = {
     "kernels": ("auto", "triton", "numba", "torch"),
     "wire": ("exact", "bf16", "int8", "int4"),
     "transport": ("auto", "group", "peer"),
+    "accumulate": ("local", "host"),
 }
 
 
@@ -40,6 +41,9 @@ class ReducePolicy:
         transport: How ranks on one host exchange gradients. `"group"` sends them through the
             process group, and `"peer"` reads them from the other ranks' memory. `"auto"` is `peer`
             on the CPU, where that is available, and otherwise `group`.
+        accumulate: What a backward that does not sync does under `fully_shard`. `"local"` sends
+            nothing, and holds the whole gradient. `"host"` reduce-scatters inside each host, and
+            holds this rank's part; a host's ranks must then run equally many microbatches.
     """
 
     algorithm: Literal["auto", "exchange", "native", "two_level"] = "auto"
@@ -48,6 +52,7 @@ class ReducePolicy:
     seed: int = 0
     watch: bool = False
     transport: Literal["auto", "group", "peer"] = "auto"
+    accumulate: Literal["local", "host"] = "local"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -67,6 +72,11 @@ class ReducePolicy:
                 "algorithm='native' is the backend's own reduction, so it cannot use "
                 "transport='peer'. Leave one of the two at 'auto'."
             )
+        if self.algorithm == "native" and self.accumulate == "host":
+            raise ValueError(
+                "algorithm='native' cannot stop inside a host, as accumulate='host' must. "
+                "Use algorithm='auto', or accumulate='local'."
+            )
 
 
 Reduce = ReducePolicy | ModuleType  # what `reduce=` takes: a policy, or the `shardsync` module
@@ -83,6 +93,14 @@ def as_policy(reduce: object, instead_of_none: str = "") -> ReducePolicy:
         f"reduce={reduce!r} is not valid. Pass the shardsync module (reduce=shardsync) or a "
         f"policy (reduce=shardsync.ReducePolicy(...)).{hint}"
     )
+
+
+def require_local_accumulation(policy: ReducePolicy, caller: str) -> None:
+    if policy.accumulate != "local":
+        raise ValueError(
+            f"accumulate={policy.accumulate!r} is for fully_shard. Under {caller} every rank keeps "
+            "the whole gradient anyway, so it would save nothing. Use accumulate='local'."
+        )
 
 
 @functools.cache

@@ -23,8 +23,9 @@ class Bucket:
         self.spec, self.resources = spec, resources
         self.flags = [Flags() for _ in spec.flags]
         self.agreed = all(grad.agreed for grad in spec.grads)
+        self.fresh = inputs or Inputs(spec.reduce_dtype)  # as expected of a single backward
         # Of the last reduction, for `explain`:
-        self.inputs = inputs or Inputs(spec.reduce_dtype)
+        self.inputs = self.fresh
         self.placements: dict[int, Placements] = {}
         self.tp_scatters: list[CollectivePlan] = []
         self._plans: dict[Inputs, BucketPlan] = {}

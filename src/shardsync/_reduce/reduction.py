@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
@@ -71,6 +72,7 @@ class Reduction:
         ] = {}  # the flags, and what later stages have yet to finish
         self._preparations: dict[int, local.Preparation] = {}
         self._rows: list[torch.Tensor] = []
+        self._host_sums: Sequence[torch.Tensor] = ()
         with profiled("resolve"):
             self._resolve()
 
@@ -87,6 +89,19 @@ class Reduction:
             self._pack(self.tensors)
             self.tensors = []
 
+    def sum_in_host(self, earlier: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The TP scatter and the DP stage's first hop, whose sums are added to `earlier` ones.
+
+        Gives the sums, which `reduce_data` would go on from.
+        """
+        assert self.progress is Progress.IN_FLIGHT and not self._host_sums
+        self._scatter()
+        self._host_sums = [
+            self.bucket.collective(stage.collective).accumulate(rows, sums)
+            for stage, rows, sums in itertools.zip_longest(self.plan.data, self._rows, earlier)
+        ]
+        return self._host_sums
+
     @_advances(Progress.IN_FLIGHT)
     def reduce_data(
         self,
@@ -100,8 +115,7 @@ class Reduction:
         The other sums are added to those of `earlier`, a reduction that was left PARTIAL.
         """
         plan, device = self.plan, self.bucket.resources.device
-        if not self._rows:
-            self._pack(tp_scatter(self.bucket, plan, self.tensors, self._preparations))
+        self._scatter()
         self.sums = earlier.sums if earlier else {
             index: torch.empty(size=plan.shapes[index], dtype=plan.spec.sum_dtype, device=device)
             for index in plan.unfinished
@@ -110,10 +124,12 @@ class Reduction:
         adding = [*accumulate, *[False] * (len(plan.shapes) - len(accumulate))]
         for index, tensor in self.sums.items():
             outputs[index], adding[index] = tensor, earlier is not None
-        for stage, rows in zip(plan.data, self._rows):
+        for stage, rows in zip(plan.data, self._host_sums or self._rows):
             picked = outputs if len(plan.data) == 1 else _pick(stage, outputs, rows.new_empty(0))
             collective = self.bucket.collective(stage.collective)
-            collective.finish(rows, picked, adding, plan.divisor(stage, divide_factor))
+            finish = collective.finish_sums if self._host_sums else collective.finish
+            finish(rows, picked, adding, plan.divisor(stage, divide_factor))
+        self._host_sums = ()
 
     @_advances(Progress.PARTIAL)
     def reduce_rest(
@@ -168,6 +184,10 @@ class Reduction:
             tensors[index], preparation = local.localize(spec, gradient)
             if preparation is not local.NONE and preparation != local.NONE:
                 self._preparations[index] = preparation
+
+    def _scatter(self) -> None:
+        if not self._rows:
+            self._pack(tp_scatter(self.bucket, self.plan, self.tensors, self._preparations))
 
     def _pack(self, scattered: list[torch.Tensor | None]) -> None:
         tensors, plan = list(scattered), self.plan

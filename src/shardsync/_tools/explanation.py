@@ -16,6 +16,7 @@ from .._plan.placement import resolve
 from .._plan.spec import GradSpec, Placements
 from .._plan.topology import Op
 from .._reduce.bucket import Bucket
+from .accumulation import Accumulation, accumulations
 from .reducers import names_of, reducers_of
 
 
@@ -62,6 +63,7 @@ class Report:
     """What one backward does on this rank. Prints as a table."""
 
     buckets: tuple[BucketReport, ...]
+    accumulation: tuple[Accumulation, ...] = ()  # for the sharded parameters
 
     @property
     def bytes(self) -> int:
@@ -83,12 +85,13 @@ def explain(model: nn.Module) -> Report:
     Raises:
         ValueError: If shardsync reduces nothing in `model`.
     """
-    names, found = names_of(model), []
+    names, found, sharded = names_of(model), [], []
     for reducer in reducers_of(model, "explain"):
         ddp = reducer if isinstance(reducer, DDPReducer) else None
         hook = ddp.protocol.comm_hook if ddp else None
         sparse = [bucket for _, bucket in ddp.planner.buckets.sparse] if ddp else []
         for bucket, parameters in reducer.buckets():
+            sharded += [] if ddp else [bucket]
             labels = [names.get(id(p), grad.name) for p, grad in zip(parameters, bucket.spec.grads)]
             if bucket in sparse:
                 slow = "sparse: sent after backward, and its size varies"
@@ -97,7 +100,7 @@ def explain(model: nn.Module) -> Report:
                 )
             else:
                 found.append(_bucket_report(bucket, labels, hook.name if hook else None))
-    return Report(tuple(found))
+    return Report(tuple(found), accumulations(sharded))
 
 
 def _bucket_report(bucket: Bucket, names: Sequence[str], hook: str | None) -> BucketReport:
@@ -204,6 +207,15 @@ def _render(plan: Report) -> str:
                 for t in bucket.transfers
             ],
         )  # fmt: skip
+    if plan.accumulation:
+        lines.append("accumulating over microbatches, in bytes")
+        lines += _table(
+            ("accumulate", "held", "each no_sync backward", "the last, in host", "across hosts"),
+            [
+                (each.mode, *(f"{count:,}" for count in dataclasses.astuple(each)[1:]))
+                for each in plan.accumulation
+            ],
+        )
     lines.append(f"this rank sends {plan.bytes:,} bytes a backward; stock {plan.stock_bytes:,}")
     return "\n".join(lines)
 

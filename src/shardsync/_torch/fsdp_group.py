@@ -220,6 +220,11 @@ class ParamGroup:
         elif FOLLOWS_GRAD_DTYPE:  # torch 2.15
             self._inner._set_unsharded_grad_dtypes(defer_upcast=False)
 
+    def defer_upcasts(self) -> None:
+        """Leave gradients as backward gives them. 2.16 settles that in forward, on every rank."""
+        if FOLLOWS_GRAD_DTYPE and not hasattr(self._inner, "_restore_unsharded_grad_dtypes"):
+            self._inner._set_unsharded_grad_dtypes(defer_upcast=True)
+
     def rest(self) -> None:
         self._inner._training_state = self._phase.IDLE
 
@@ -246,6 +251,12 @@ class ParamGroup:
             stock._reset_iter_state(inner)
             reducer.reset()
 
+        def set_unsharded_grad_dtypes(*args: Any, **kwargs: Any) -> None:
+            # As for a backward that syncs: shardsync casts a whole group's gradients at once.
+            syncs, inner.reduce_grads = inner.reduce_grads, True
+            stock._set_unsharded_grad_dtypes(inner, *args, **kwargs)
+            inner.reduce_grads = syncs
+
         def register_pre_backward_hook(output: Any) -> Any:
             register = type(state)._register_pre_backward_hook
             if hidden := reducer.hidden_outputs(output):
@@ -261,11 +272,13 @@ class ParamGroup:
         )
         if hasattr(stock, "_reset_iter_state"):
             inner._reset_iter_state = reset_iter_state
+        if FOLLOWS_GRAD_DTYPE:
+            inner._set_unsharded_grad_dtypes = set_unsharded_grad_dtypes
         state._register_pre_backward_hook = register_pre_backward_hook
 
     def uninstall(self) -> None:
         names = "_shardsync pre_forward pre_backward post_backward finalize_backward"
-        for name in (*names.split(), "_reset_iter_state"):
+        for name in (*names.split(), "_reset_iter_state", "_set_unsharded_grad_dtypes"):
             vars(self._inner).pop(name, None)
         vars(self._state).pop("_register_pre_backward_hook", None)
 

@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
@@ -27,6 +29,15 @@ class Placed(NamedTuple):
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, outside autograd. Any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """The contiguous `local` as this rank's part of a tensor that is placed as `model` is."""
+    if not isinstance(model, DTensor):
+        return local
+    meta = TensorMeta(model.shape, make_contiguous_strides_for(model.shape), local.dtype)
+    spec = DTensorSpec(model.device_mesh, model.placements, meta)
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

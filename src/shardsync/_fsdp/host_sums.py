@@ -1,0 +1,63 @@
+"""`accumulate="host"`: this rank's part of its host's gradients, summed over microbatches.
+
+Neighbours that had lost step would add one microbatch's or module's gradient to another's. So each
+bucket carries a header: whether this backward syncs, and a fingerprint of the group. Each bit has
+one flag for 1 and one for 0, and where ranks differ both arrive set.
+"""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+from .._plan.bucket import BucketSpec, Inputs
+from .._reduce.reduction import Reduction
+from .._torch.tensors import assert_async
+
+_BITS = 17
+HEADER_FLAGS = 2 * _BITS
+
+
+class HostSums:
+    """One bucket's sums between two backward passes that sync."""
+
+    def __init__(self, spec: BucketSpec) -> None:
+        self._name = spec.grads[0].name
+        fingerprint = zlib.crc32(" ".join(grad.name for grad in spec.grads).encode())
+        self._bits = [bool(fingerprint >> bit & 1) for bit in range(_BITS - 1)]
+        self.forget()
+
+    def forget(self) -> None:
+        self._sums: Sequence[torch.Tensor] = ()  # one for each collective of the DP stage
+        self._inputs: Inputs | None = None
+        self._present: Sequence[bool] = ()
+
+    @property
+    def held(self) -> bool:
+        return bool(self._sums)
+
+    def pack(
+        self, reduction: Reduction, inputs: Inputs, present: list[bool], syncs: bool
+    ) -> list[bool]:
+        """Pack in the layout of the sums. Gives which gradients this rank has had so far."""
+        if self._inputs is not None:
+            present = [now or before for now, before in zip(present, self._present)]
+            if inputs != self._inputs:
+                inputs = Inputs(reduction.bucket.spec.reduce_dtype, self._inputs.wider)
+        self._inputs, self._present = self._inputs or inputs, present
+        bits = [syncs, *self._bits]
+        reduction.pack(inputs, [present, [*bits, *(not bit for bit in bits)]])
+        return present
+
+    def add(self, reduction: Reduction) -> None:
+        """Add the host's packed gradients, after which `reduce_data` would send the sums on."""
+        self._sums = reduction.sum_in_host(self._sums)
+        layout = reduction.plan.data[0].collective.layout
+        header = self._sums[0].view(-1, layout.size).narrow(1, layout.offsets[-1], HEADER_FLAGS)
+        assert_async(
+            header[0].count_nonzero() == _BITS,
+            f"shardsync: the ranks of this host are out of step, at {self._name}. With "
+            "accumulate='host' they must run the same number of microbatches, through the same "
+            "modules. Pad the data so that they do, or use accumulate='local'.",
+        )
+        header.zero_()
