@@ -57,8 +57,9 @@ CASES = {
 
 
 def batch_of(device: str, seed: int = 0) -> torch.Tensor:
+    """Few tokens: a CPU's arithmetic, above all in bf16, would hide the link."""
     seed = seed * dist.get_world_size() + dist.get_rank()
-    return next(text.batches(text.load(), size=2, length=64, seed=seed)).to(device)
+    return next(text.batches(text.load(), size=1, length=16, seed=seed)).to(device)
 
 
 def job(cases: list[str], device: str, repeats: int) -> list[harness.Row]:

@@ -151,6 +151,15 @@ def test_fp16_sums_do_not_overflow(gathers, algorithm):
 
 
 @KINDS
+def test_long_rows_cross_hosts_on_gloo_with_their_receives_posted_first(gathers):
+    case = Case([Slot((1024, 256), None if gathers else 0)], gathers, on="abcd")
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
+        assert torch.equal(case.run(), case.expected())
+    kinds = [[each.op for each in call.args[0]] for call in batch.call_args_list]
+    assert kinds == [[dist.irecv] * 3 + [dist.isend] * 3] * (1 + gathers)
+
+
+@KINDS
 def test_two_level_makes_an_all_to_all_on_a_group_for_each_hop(gathers):
     case = Case(LARGE, gathers, on="abba", algorithm="two_level")
     near, far = (dist.get_process_group_ranks(hop.axis.group) for hop in case.plan.hops)

@@ -14,6 +14,7 @@ from .._torch import c10d
 from . import streams
 
 _TAG = 0x5353  # apart from the user's own sends on the same group
+_LONG_ROW = 64 * 1024  # bytes that take longer on a link than a call for each peer takes
 _connected: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
@@ -88,7 +89,7 @@ class GroupTransport:
             return [rows]
         received = self.allocate((size, rows.numel() // size), rows.dtype)
         send = rows if rows.shape == received.shape else rows.view_as(received)
-        if size <= topology.MAX_PEERS:
+        if size <= topology.MAX_PEERS and not self._would_take_turns(send):
             c10d.all_to_all(self._axis.group, _real(send), _real(received))
         else:
             self._exchange_in_batches(_real(send), _real(received))
@@ -118,6 +119,15 @@ class GroupTransport:
         c10d.reduce_scatter(_real(total), _real(rows), group=self._axis.group)
         self.release([rows])
         return total
+
+    def _would_take_turns(self, send: torch.Tensor) -> bool:
+        """Whether gloo's all-to-all would use a link between hosts in one direction at a time.
+
+        It sends before it announces its receives, and the announcement waits behind the data.
+        """
+        axis = self._axis
+        across = axis.backend == "gloo" and send.is_cpu and len(axis.hosts.rows) > 1
+        return across and send.nbytes >= axis.size * _LONG_ROW
 
     def _exchange_in_batches(self, send: torch.Tensor, receive: torch.Tensor) -> None:
         axis = self._axis
