@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpu_check.kernels import beyond_32_bits
-from shardsync_kernels import Slot, Wire, codec, plan, reference
+from shardsync_kernels import Slot, Wire, codec, numba_ops, plan, reference
+from shardsync_kernels.torch_ops import TorchKernels
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .helpers import buckets, seeds
@@ -187,6 +188,33 @@ def test_pack_notes_the_slots_that_are_not_finite(path, wire):
     key = torch.tensor(0, device=path.device)
     path.kernels.pack(layout, tensors, rows, wire, key=key, watch=watch)
     assert watch.tolist() == [1, 1, 0, int(not wire.narrow), 1]  # 1e6 overflows fp16 only
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale", [1, 0.3])
+def test_numba_streams_large_buckets_with_the_same_bits(dtype, scale):
+    slots = [Slot((3, 5), 0), Slot((3001, 2203), 0), Slot((37, 1001), 1)]
+    generator, memory, wire = torch.Generator().manual_seed(0), Guarded("cpu"), Wire(dtype)
+    layout = plan(slots, 2, wire)
+    assert wire.nbytes(layout.size) >= numba_ops.loops.STREAM_BYTES
+    tensors = [values(slot.shape, dtype, generator) for slot in slots]
+
+    def results(kernels):
+        rows, row = memory.empty((2, layout.size), dtype), memory.empty((1, layout.size), dtype)
+        kernels.pack(layout, tensors, rows, wire, scale=scale)
+        kernels.relay([rows], wire, row, wire, divisor=3)
+        found = [rows, row]
+        for sources, divisor in (([rows], 2), ([row], 1)):
+            targets = [
+                memory.copy(torch.ones(s, dtype=dtype), True) for s in layout.shard_shapes(1)
+            ]
+            kernels.reduce(layout, sources, wire, targets, [False] * 3, rank=1, divisor=divisor)
+            found += targets
+        return found
+
+    for got, want in zip(results(numba_ops.NumbaKernels()), results(TorchKernels()), strict=True):
+        assert_same_bits(got, want)
+    memory.check()
 
 
 @pytest.mark.gpu

@@ -115,7 +115,7 @@ class NumbaKernels(TorchKernels):
         rows = _rows(sources, wire, size)
         _in_threads(
             loops.relay, size, len(rows), _array(rows), _format(wire), out.data_ptr(),
-            _format(out_wire), divisor, _address(key), accumulate,
+            _format(out_wire), size, divisor, _address(key), accumulate,
         )  # fmt: skip
 
 

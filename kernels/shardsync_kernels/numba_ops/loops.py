@@ -13,6 +13,7 @@ from typing import Any
 
 import numba
 import numpy
+from llvmlite import ir
 from numba import float32, int8, int32, int64, uint8, uint16, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -23,9 +24,14 @@ from ..wire import CELL_BLOCKS, QUANT_BLOCK
 FP32, BF16, FP16, STOCHASTIC, INT8, INT4 = range(1, 7)  # the first three are `addresses.KINDS`
 NARROW_FORMATS = {16: STOCHASTIC, 8: INT8, 4: INT4}
 TILE = 1024
+LINE = 64  # bytes in a cache line
+WRITE, ADD, STREAM = range(3)  # how values are stored; see `_move`
+# A call that writes this many bytes streams them. They would leave the cache before their next use.
+STREAM_BYTES = 6 * 2**20
 MIX_A, MIX_B, MIX_C = MULTIPLIERS
 
 Array = numpy.ndarray
+Shard = tuple[int, int, int, int]  # as `Geometry`, but for one rank's run and where it starts
 Tile = Any  # a pointer to TILE values of fp32
 # A check for division by zero would keep a loop from being vectorised.
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -57,6 +63,31 @@ def _copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
 
     return numba.types.void(int64, int64, int64), generate
+
+
+@intrinsic
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """A non-temporal store of one whole cache line."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        to, of = (
+            builder.inttoptr(a, ir.VectorType(word, LINE // 4).as_pointer()) for a in arguments
+        )
+        store = builder.store(builder.load(of, align=1), to, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([word(1)]))
+
+    return numba.types.void(int64, int64), generate
+
+
+@intrinsic
+def _fence(typing: Any) -> Any:
+    """Ends each kernel, since non-temporal stores are not ordered with later ones."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return numba.types.void(), generate
 
 
 @intrinsic
@@ -130,6 +161,22 @@ def _itemsize(kind: int) -> int:
 
 
 @_inner
+def _mode(add: bool, nbytes: int) -> int:
+    return ADD if add else STREAM if nbytes >= STREAM_BYTES else WRITE
+
+
+@_inner
+def _move(target: int, source: int, nbytes: int, mode: int) -> None:
+    """Copy. STREAM goes past the cache, where a store would first read the line it overwrites."""
+    head = min(-target % LINE, nbytes) if mode == STREAM else nbytes
+    end = nbytes - (nbytes - head) % LINE
+    _copy(target, source, head)
+    for at in range(head, end, LINE):
+        _stream_line(target + at, source + at)
+    _copy(target + end, source + end, nbytes - end)
+
+
+@_inner
 def _load(tile: Tile, address: int, kind: int, count: int, add: bool) -> None:
     wide, short = _at(address, float32), _at(address, uint16)
     if kind == FP32:
@@ -144,9 +191,10 @@ def _load(tile: Tile, address: int, kind: int, count: int, add: bool) -> None:
 
 
 @_inner
-def _store(tile: Tile, address: int, kind: int, count: int, factor: float, add: bool) -> None:
+def _store(tile: Tile, address: int, kind: int, count: int, factor: float, mode: int) -> None:
     """Write `tile * factor`, or add that to what is there, with one rounding to `kind`."""
-    wide, short = _at(address, float32), _at(address, uint16)
+    place, add = _new_tile() if mode == STREAM else address, mode == ADD
+    wide, short = _at(place, float32), _at(place, uint16)
     if kind == FP32:
         for i in range(count):
             wide[i] = wide[i] + tile[i] * factor if add else tile[i] * factor
@@ -158,6 +206,8 @@ def _store(tile: Tile, address: int, kind: int, count: int, factor: float, add: 
         for i in range(count):
             x = tile[i] * factor
             short[i] = _to_bf16(_float(short[i] << 16) + x if add else x)
+    if mode == STREAM:
+        _move(address, place, count * _itemsize(kind), mode)
 
 
 @_inner
@@ -246,11 +296,11 @@ def _encode(address: int, row: int, form: int, at: int, factor: float, key: int)
 
 @_inner
 def _store_row(
-    tile: int, row: int, form: int, at: int, count: int, factor: float, key_at: int, add: bool
+    tile: int, row: int, form: int, at: int, count: int, factor: float, key_at: int, mode: int
 ) -> None:
     values = _at(tile, float32)
     if form < STOCHASTIC:
-        _store(values, row + at * _itemsize(form), form, count, factor, add)
+        _store(values, row + at * _itemsize(form), form, count, factor, mode)
         return
     key = _at(key_at, int64)[0]
     if form == STOCHASTIC:
@@ -283,7 +333,7 @@ def _untag(word: int) -> tuple[int, int, bool]:
 
 @_inner
 def _gather(
-    target: int, form: int, word: int, shard: tuple[int, int, int, int], start: int, count: int
+    target: int, form: int, word: int, shard: Shard, start: int, count: int, mode: int
 ) -> None:
     """`count` values of a flattened shard and its padding. `form` is the tensor's own, or FP32."""
     (address, kind, _), (outer, line, run, skip) = _untag(word), shard
@@ -294,7 +344,7 @@ def _gather(
         source = address + (lines * line + skip + place) * _itemsize(kind)
         length = min(run - place, present - done)
         if kind == form:
-            _copy(target + done * width, source, length * width)
+            _move(target + done * width, source, length * width, mode)
         else:
             _load(_at(target + done * width, float32), source, kind, length, False)
         done += length
@@ -320,7 +370,7 @@ def pack(
     watch: int,
     add: bool,
 ) -> None:
-    tile = _new_tile()
+    tile, mode = _new_tile(), _mode(add, len(order) * size * _itemsize(form))
     for slot in range(len(words)):
         offset, span, outer = slots[slot, 0], slots[slot, 1], slots[slot, 2]
         line, run, step = slots[slot, 3], slots[slot, 4], slots[slot, 5]
@@ -331,14 +381,15 @@ def pack(
             shard = (outer, line, max(min(run, line - skip), 0), skip)
             if copies:
                 target = out + (at + begin) * _itemsize(form)
-                _gather(target, form, words[slot], shard, begin, end - begin)
+                _gather(target, form, words[slot], shard, begin, end - begin, mode)
                 continue
             for start in range(begin, end, TILE):
                 count = min(TILE, end - start)
-                _gather(tile, int64(FP32), words[slot], shard, start, count)
+                _gather(tile, int64(FP32), words[slot], shard, start, count, int64(WRITE))
                 if watch and _overflows(_at(tile, float32), count, scale, form):
                     _at(watch, uint8)[slot] = 1
-                _store_row(tile, out, form, at + start, count, scale, key, add)
+                _store_row(tile, out, form, at + start, count, scale, key, mode)
+    _fence()
 
 
 @_kernel("int64[::1], int64[:, ::1], int64[:, ::1], int64, int64, float32")
@@ -353,20 +404,27 @@ def reduce(
     divisor: float,
 ) -> None:
     """`sources[p]` are the rows to sum for the `p`-th `part_size` columns."""
-    tile = _new_tile()
+    tile, size = _new_tile(), len(sources) * part_size
     for slot in range(len(words)):
         (address, kind, add), offset = _untag(words[slot]), shards[slot, 0]
         start, end = max(first, offset), min(last, offset + shards[slot, 1])
+        width = _itemsize(kind)
+        mode = _mode(add, size * width)
+        copies = kind == form and sources.shape[1] == 1 and divisor == 1 and not add
         while start < end:
             part, at = divmod(start, part_size)
-            count = min(TILE, end - start, part_size - at)
-            factor = _sum(tile, sources[part], form, at, count, divisor)
-            target = address + (start - offset) * _itemsize(kind)
-            _store(_at(tile, float32), target, kind, count, factor, add)
+            count, target = min(end - start, part_size - at), address + (start - offset) * width
+            if copies:
+                _move(target, sources[part, 0] + at * width, count * width, mode)
+            else:
+                count = min(count, TILE)
+                factor = _sum(tile, sources[part], form, at, count, divisor)
+                _store(_at(tile, float32), target, kind, count, factor, mode)
             start += count
+    _fence()
 
 
-@_kernel("int64[::1], int64, int64, int64, float32, int64, boolean")
+@_kernel("int64[::1], int64, int64, int64, int64, float32, int64, boolean")
 def relay(
     first: int,
     last: int,
@@ -374,12 +432,14 @@ def relay(
     form: int,
     out: int,
     out_form: int,
+    size: int,
     divisor: float,
     key: int,
     add: bool,
 ) -> None:
-    tile = _new_tile()
+    tile, mode = _new_tile(), _mode(add, size * _itemsize(out_form))
     for at in range(first, last, TILE):
         count = min(TILE, last - at)
         factor = _sum(tile, rows, form, at, count, divisor)
-        _store_row(tile, out, out_form, at, count, factor, key, add)
+        _store_row(tile, out, out_form, at, count, factor, key, mode)
+    _fence()
