@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
-NAMES = ["kernels", "reduction", "training", "host", "clipping", "wires", "convergence", "links"]
+NAMES = [
+    "kernels", "reduction", "training", "slow_link", "accumulation",
+    "host", "clipping", "wires", "convergence", "links",
+]  # fmt: skip
 
 if __name__ == "__main__":
     for name in NAMES:

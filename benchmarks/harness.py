@@ -35,12 +35,14 @@ def worlds(*sizes: int) -> Sequence[int]:
     return [int(os.environ["WORLD_SIZE"])] if "WORLD_SIZE" in os.environ else sizes
 
 
-def race(contenders: dict[str, Contender], repeats: int, device: str) -> dict[str, Row]:
+def race(
+    contenders: dict[str, Contender], repeats: int, device: str, warm_up: int = 3
+) -> dict[str, Row]:
     """Each contender's median and quartiles in milliseconds; on several ranks, the slowest's.
 
     They take turns, in rotating order, so that drift and what ran before affect all alike.
     """
-    names, warm_up = list(contenders), 3
+    names = list(contenders)
     seconds = torch.zeros(len(names), repeats + warm_up, dtype=torch.float64)
     together = dist.is_initialized() and dist.get_backend() != "fake"
     for turn in range(repeats + warm_up):

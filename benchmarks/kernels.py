@@ -1,6 +1,6 @@
 """pack, reduce and unpack on one device, beside stock's own sequence and a copy of the same bytes.
 
-On a GPU these are the Triton kernels at full size. On the CPU they are torch operations, with the
+On a GPU these are the Triton kernels at full size. On the CPU they are Numba's, with the
 models' widths divided by 8. `--sweep` tries block sizes, warps and register caps on a GPU.
 """
 

@@ -12,6 +12,7 @@ _INSIDE = "SHARDSYNC_BENCHMARK_LINK"
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
 _SET_UP = """
 mount -t tmpfs none /run
+ip link set lo up
 ip netns add host0
 ip netns add host1
 ip link add link0 netns host0 type veth peer name link0 netns host1
@@ -40,10 +41,15 @@ def enter(module: str, megabits: int) -> None:
     os.execvpe(command[0], command, {**os.environ, _INSIDE: "1"})
 
 
+def name_host(rank: int, ranks: int) -> None:
+    """Let each half of the ranks count as a host, and yet talk over loopback."""
+    os.environ["SHARDSYNC_HOST"] = f"host{2 * rank // ranks}"
+
+
 def move_to_host(rank: int, ranks: int) -> None:
-    """Put this process on the first host if it is in the first half of the ranks."""
-    host = f"host{2 * rank // ranks}"
-    with open(f"/run/netns/{host}") as namespace:
+    """Put each half of the ranks at one end of the link."""
+    name_host(rank, ranks)
+    with open(f"/run/netns/{os.environ['SHARDSYNC_HOST']}") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-            raise OSError(ctypes.get_errno(), f"cannot enter {host}")
-    os.environ.update(SHARDSYNC_HOST=host, GLOO_SOCKET_IFNAME="link0")
+            raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
+    os.environ["GLOO_SOCKET_IFNAME"] = "link0"

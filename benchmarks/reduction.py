@@ -16,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import shardsync
 from shardsync._demo import meters, ranks
 
-from . import harness, plots
+from . import deepspeed_peer, harness, plots
 from .handover import Handover, Shapes, backward_of, llama_block, ragged
 
 BLOCK = llama_block(1024, 3072)
@@ -101,9 +101,12 @@ def measure(case: Case, device: str, mesh: Any, repeats: int) -> list[harness.Ro
     group = mesh.get_group("dp")
     contenders = {name: functools.partial(backward_of, model) for name, model in models.items()}
     contenders["bare"] = bare_transfer(shardsync.explain(models["shardsync"]).bytes, device, group)
+    if case.ddp and device == "cpu" and deepspeed_peer.available():
+        contenders["DeepSpeed"] = deepspeed_peer.all_reduce(case.shapes)
     results = harness.race(contenders, repeats, device)
     for name, prepare in contenders.items():
-        results[name] |= {**traffic(prepare(), group), "messages": collectives(prepare())}
+        if name != "DeepSpeed":  # whose traffic cannot be seen
+            results[name] |= {**traffic(prepare(), group), "messages": collectives(prepare())}
     return harness.beside(f"{case.name}, {dist.get_world_size()} ranks", results)
 
 

@@ -1,13 +1,7 @@
 """Whole training steps beside stock FSDP2 and DDP: their time, and their peak memory."""
 
-import ctypes
 import functools
-import gc
-import os
-import re
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,7 +17,7 @@ from shardsync._demo import ranks, text
 from shardsync._demo.model import Config, Transformer, shard
 from shardsync._torch.tensors import local_of
 
-from . import harness
+from . import harness, memory
 
 DEEP = Config(width=256, hidden=768, layers=16)
 
@@ -84,31 +78,14 @@ def times(case: Case, mesh: Any, device: str, repeats: int) -> dict[str, harness
     return harness.race(contenders, repeats, device)
 
 
-def _status(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak_memory(case: Case, stock: bool, device: str) -> float:
-    """The most that a model and its steady steps hold, in MB. On the CPU, resident memory."""
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     reduce = None if stock else case.policy
-    if device == "cpu":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 4096)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system
-    trainer(case._replace(config=Config(layers=1)), reduce, mesh, device)[1]()  # loads the code
-    gc.collect()
-    before = torch.cuda.memory_allocated() if device == "cuda" else _status("VmRSS")
-    _, step = trainer(case, reduce, mesh, device)
-    for _ in range(3):
-        step()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        libc.malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    step()
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else _status("VmHWM")
-    return (peak - before) / 1e6
+    return memory.peak(
+        lambda config: trainer(case._replace(config=config), reduce, mesh, device)[1],
+        case.config,
+        device,
+    )
 
 
 def job(cases: list[Case], device: str, repeats: int) -> list[dict[str, harness.Row]]:
@@ -123,10 +100,8 @@ def main() -> None:
     cases = [case for case in CASES if arguments.only in case.name]
     (world,), device = harness.worlds(2), arguments.device
     launch = functools.partial(ranks.launch, ranks=world, device=device)
-    # Resident memory depends on what a process did before, so each case needs new ones.
-    measurable = device == "cuda" or (sys.platform == "linux" and "RANK" not in os.environ)
     for case, results in zip(cases, launch(job, cases, device, arguments.repeats)):
-        for name in results if measurable else ():
+        for name in results if memory.measurable(device) else ():
             results[name]["peak MB"] = launch(peak_memory, case, name == "stock", device)
         rows += harness.beside(f"{case.name}, {world} ranks", results)
     harness.report("training", rows, arguments)

@@ -59,6 +59,13 @@ class Buckets:
         self.indices = {param.index for param in params}
         for _, each in self.dense:
             each.connect([each.inputs])
+        # Whether it is one bucket's worth of copying, cut up only to keep the buffers small.
+        self.brief = sum(param.nbytes for param in params) <= limit and all(
+            choice.name == "peer"
+            for _, each in self.dense
+            for stage in each.plan(each.inputs).data
+            for choice in each.collective(stage.collective).choices
+        )
 
     def keep_agreed_specs(self) -> None:
         """Let later buckets of the same parameters start from what these have agreed on."""

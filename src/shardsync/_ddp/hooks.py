@@ -20,9 +20,11 @@ from .registry import ParamInfo, ParamRegistry
 class ParamHooks:
     """Reports each arriving gradient by its parameter's index, for as long as this object lives."""
 
-    def __init__(self, registry: ParamRegistry, on_gradient: Callable[[int], None]) -> None:
+    def __init__(
+        self, registry: ParamRegistry, on_gradient: Callable[[int, nn.Parameter], None]
+    ) -> None:
         self.unreduced: set[int] = set()  # whose `.grad` holds something of this rank's own
-        self._registry, self._on_gradient = registry, on_gradient
+        self._registry, self.on_gradient = registry, on_gradient
         self._handles: list[RemovableHandle] = []
         self._marks_version = -1
         self.install()
@@ -52,9 +54,10 @@ class ParamHooks:
     def take(self, index: int) -> torch.Tensor | None:
         """Remove a gradient, as this rank's term of the sum, so that autograd cannot add to it."""
         info = self._registry.infos[index]
-        if index not in self.unreduced:
+        if index in self.unreduced:
+            self.unreduced.remove(index)
+        else:
             _to_partial_sum(info, None, marked=True)
-        self.unreduced.discard(index)
         gradient, info.parameter.grad = info.parameter.grad, None
         return gradient
 
@@ -64,10 +67,6 @@ class ParamHooks:
             if info.parameter.requires_grad:
                 _to_partial_sum(info, None, marked=index not in self.unreduced)
                 self.unreduced.add(index)
-
-    def arrived(self, index: int) -> None:
-        self.unreduced.add(index)
-        self._on_gradient(index)
 
     def coming(self, index: int) -> None:
         """Prepare an existing `.grad` once autograd adds to it, which `autograd.grad` never does.
@@ -84,9 +83,10 @@ class ParamHooks:
             handle = get_gradient_edge(info.parameter).node.register_prehook(prepare)
 
 
-def _arrived(reference: "weakref.ref[ParamHooks]", index: int, _: nn.Parameter) -> None:
+def _arrived(reference: "weakref.ref[ParamHooks]", index: int, parameter: nn.Parameter) -> None:
     if (hooks := reference()) is not None:
-        hooks.arrived(index)
+        hooks.unreduced.add(index)
+        hooks.on_gradient(index, parameter)
 
 
 def _coming(reference: "weakref.ref[ParamHooks]", index: int, _: torch.Tensor) -> None:

@@ -144,13 +144,12 @@ class DDPReducer(Reducer):
 
     # Backward
 
-    def _on_gradient(self, index: int) -> None:
+    def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
         if not self.sync:
             return
         if self.state is not State.BACKWARD or self._backward.failed:
             self._begin_round()
         assert self._round is not None
-        parameter = self._registry.parameters[index]
         if self.writer.stepper is not None and parameter.grad is not None:
             self.writer.stepper.admit([parameter])
         self._round.arrive(index, parameter)

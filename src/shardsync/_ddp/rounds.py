@@ -57,6 +57,8 @@ class Rounds:
         self.count, self.watched, withholds = self.count + 1, [], withholds or not planner.fits()
         # A first use uploads tables, loads kernels and connects peers, which all block the host.
         early &= planner.ordered and not (create_graph or withholds)
+        # A thread that waits for no network would only contend with backward for the GIL.
+        early &= not (planner.buckets.brief and self.stream.threaded and not self._writer.stepper)
         return self._state(self.expected if early else None, withholds, create_graph)
 
     def send(self, state: BackwardState, own: Header, may_block: bool = True) -> Header:
