@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true")
     arguments = parser.parse_args()
     device, repeats = arguments.device, arguments.repeats
+    torch.set_num_threads(1)  # as torchrun gives each rank
     cases = buckets(1 if device == "cuda" else 8)
     if not arguments.sweep:
         rows = compare(cases, (2, 8, 64, 512), device, select_kernels("auto", device), repeats)

@@ -81,6 +81,19 @@ def _stream_line(typing: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    """Ask for a cache line. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return numba.types.void(int64), generate
+
+
+@intrinsic
 def _fence(typing: Any) -> Any:
     """Ends each kernel, since non-temporal stores are not ordered with later ones."""
 
@@ -317,7 +330,12 @@ def _store_row(
 @_inner
 def _sum(tile: int, rows: Array, form: int, at: int, count: int, divisor: float) -> float:
     """The sum of `rows`, in order. Gives what `_divide` does."""
+    width = _itemsize(form) if form < INT8 else 0
     for index in range(len(rows)):
+        # The hardware cannot tell that another row comes next.
+        following = rows[index + 1] if index + 1 < len(rows) else rows[0] + count * width
+        for line in range(following + at * width, following + (at + count) * width, LINE):
+            _prefetch(line)
         _load_row(tile, rows[index], form, at, count, index > 0)
     return _divide(_at(tile, float32), count, divisor)
 
