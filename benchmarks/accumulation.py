@@ -18,7 +18,6 @@ from .slow_link import BF16, batch_of
 from .training import flat_gradients
 
 MICROBATCHES = 8
-LLAMA = Config(width=256, hidden=768, layers=8, tied=False)  # 7M parameters
 
 
 class Choice(NamedTuple):
@@ -48,31 +47,38 @@ def trainer(choice: Choice, config: Config, device: str) -> tuple[nn.Module, Cal
     return model, step
 
 
-def times(device: str, repeats: int) -> dict[str, harness.Row]:
+def times(config: Config, device: str, repeats: int) -> dict[str, harness.Row]:
     contenders, gradients = {}, dict[str, torch.Tensor]()
     for name, choice in CHOICES.items():
-        model, step = trainer(choice, LLAMA, device)
+        model, step = trainer(choice, config, device)
         step()
         contenders[name], gradients[name] = lambda step=step: step, flat_gradients(model)
         harness.require_close(gradients[name], gradients["stock"], 1e-5, "a gradient")
     return harness.race(contenders, repeats, device, warm_up=0)
 
 
-def peak_memory(name: str, device: str) -> float:
-    return memory.peak(lambda config: trainer(CHOICES[name], config, device)[1], LLAMA, device)
+def peak_memory(name: str, config: Config, device: str) -> float:
+    return memory.peak(lambda sized: trainer(CHOICES[name], sized, device)[1], config, device)
 
 
 def main() -> None:
     parser = harness.parser(__doc__, repeats=3)
     parser.add_argument("--megabits", type=int, default=200, help="the link's speed")
+    parser.add_argument("--layers", type=int, default=8, help="of 0.85M parameters each")
+    parser.add_argument("--memory-only", action="store_true", help="much quicker")
     arguments = parser.parse_args()
+    config = Config(width=256, hidden=768, layers=arguments.layers, tied=False)
     network.enter("benchmarks.accumulation", arguments.megabits)
     (world,), device = harness.worlds(4), arguments.device
     launch = functools.partial(ranks.launch, ranks=world, device=device)
-    results = launch(times, device, arguments.repeats, place=network.move_to_host)
-    for name in results if memory.measurable(device) else ():
-        results[name]["peak MB"] = launch(peak_memory, name, device, place=network.name_host)
-    harness.report("accumulation", harness.beside(f"{world} ranks", results), arguments)
+    rows: list[harness.Row] = [{"contender": name} for name in CHOICES]
+    if not arguments.memory_only:
+        results = launch(times, config, device, arguments.repeats, place=network.move_to_host)
+        rows = harness.beside(f"{world} ranks", results)
+    for row in rows if memory.measurable(device) else ():
+        name = row["contender"]
+        row["peak MB"] = launch(peak_memory, name, config, device, place=network.name_host)
+    harness.report("accumulation", rows, arguments)
 
 
 if __name__ == "__main__":

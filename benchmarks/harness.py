@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shardsync._demo import meters, ranks
+from shardsync._tools.measuring import speed
 
 Row = dict[str, Any]
 # A contender prepares one run, untimed, and returns what is to be timed.
@@ -60,20 +61,8 @@ def race(
     return rows
 
 
-def ratios(row: Row, peer: Row) -> list[float]:
-    """The peer's time divided by this one's in each turn, which drift leaves alone; sorted."""
-    return sorted(theirs / ours for ours, theirs in zip(row["turns"], peer["turns"]))
-
-
 def speedup(row: Row, peer: Row) -> float:
-    return statistics.median(ratios(row, peer))
-
-
-def interval(row: Row, peer: Row) -> tuple[float, float]:
-    """Where `speedup` lies with about 95% confidence, by the ranks of the ratios."""
-    found = ratios(row, peer)
-    outside = max(0, int(len(found) / 2 - 0.98 * len(found) ** 0.5))
-    return found[outside], found[-1 - outside]
+    return speed(row["turns"], peer["turns"])[0]
 
 
 def _time(run: Callable[[], Any], device: str, alone: bool) -> float:
@@ -97,9 +86,8 @@ def beside(case: str, results: dict[str, Row], peer: str = "stock") -> list[Row]
     """One row for each contender, with its speed as a multiple of `peer`'s."""
     rows = []
     for name, row in results.items():
-        low, high = interval(row, results[peer])
-        speed = {f"x {peer}": speedup(row, results[peer]), "from": low, "to": high}
-        rows.append({"case": case, "contender": name, **row, **speed})
+        ratios = zip((f"x {peer}", "from", "to"), speed(row["turns"], results[peer]["turns"]))
+        rows.append({"case": case, "contender": name, **row, **dict(ratios)})
     return rows
 
 

@@ -3,14 +3,13 @@
 import ctypes
 import gc
 import os
-import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from shardsync._demo.model import Config
+from shardsync._tools import measuring
 
 
 def measurable(device: str) -> bool:
@@ -19,32 +18,19 @@ def measurable(device: str) -> bool:
 
 
 def peak(build: Callable[[Config], Callable[[], object]], config: Config, device: str) -> float:
-    """The most that the model and the step of `build(config)` hold, in MB.
-
-    On the CPU that is resident memory, with this rank's share of the segments that ranks share.
-    """
+    """The most that the model and the step of `build(config)` hold, in MB."""
     if device == "cpu":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 4096)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system
+        ctypes.CDLL(None).mallopt(-3, 4096)  # M_MMAP_THRESHOLD: freed tensors leave the process
     build(Config(layers=1))()  # loads the code
     gc.collect()
-    before = torch.cuda.memory_allocated() if device == "cuda" else _resident("VmRSS")
+    before = _during(lambda: None, torch.device(device))
     step = build(config)
-    for _ in range(3):
+    for _ in range(2):
         step()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        libc.malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    step()
-    most = torch.cuda.max_memory_allocated() if device == "cuda" else _resident("VmHWM")
-    return (most - before) / 1e6
+    return (_during(step, torch.device(device)) - before) / 1e6
 
 
-def _resident(field: str) -> int:
-    return _read("status", field) - _read("status", "RssShmem") + _read("smaps_rollup", "Pss_Shmem")
-
-
-def _read(file: str, field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self", file).read_text())[1])
+def _during(run: Callable[[], object], device: torch.device) -> int:
+    measuring.reset_peak(device)
+    run()
+    return measuring.peak_bytes(device) or 0

@@ -1,36 +1,29 @@
 import contextlib
 import os
 import re
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 import torch
 
-from shardsync._demo import cli, job, ranks, text
+from shardsync._cli import main as cli
+from shardsync._demo import job, ranks, text
 from shardsync._plan import bucket, collective
 from shardsync._torch import c10d
+from tests.support.launch import python
 
 
 @pytest.mark.slow
 def test_the_demo_trains_on_a_file_under_torchrun(tmp_path):
     path = tmp_path / "text.bin"
     path.write_bytes("\ufeffnaïve\r\n".encode("utf-16") * 20 + bytes(range(256)))
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", *launcher, "-m", "shardsync", "demo", "--device=cpu"]
-    done = subprocess.run(
-        [*command, "--steps=6", f"--text={path}"],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True, text=True, timeout=240,
-    )  # fmt: skip
-    assert done.returncode == 0, done.stderr
+    flags = ["--device=cpu", "--steps=6", f"--text={path}"]
+    done = python("-m", "shardsync", "demo", *flags, ranks=2)
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", done.stdout)]
     assert losses[-1] < losses[0]
     for algorithm in (*job.ALGORITHMS, "auto"):
         assert re.search(rf"loss .* {algorithm}\n", done.stdout)
-    for expected in ("1x2 mesh", "Partial(sum)", "stock FSDP2", "Parity: passed"):
+    for expected in ("1x2 mesh", "Partial(sum)", "stock FSDP2", "95% interval", "Parity: passed"):
         assert expected in done.stdout
 
 
@@ -86,7 +79,7 @@ def test_ranks_use_nccl_however_few_gpus_there_are(gpus, shared):
 
 @pytest.mark.parametrize("passed", [True, False])
 def test_the_exit_status_follows_parity(passed, monkeypatch):
-    monkeypatch.setattr(cli.ranks, "launch", lambda *args, **kwargs: passed)
+    monkeypatch.setattr(ranks, "launch", lambda *args, **kwargs: passed)
     with mock.patch.dict(os.environ):
         assert cli.main(["demo"]) == (0 if passed else 1)
 

@@ -19,6 +19,7 @@ LAYERS = [
     "_tools",
     "_legacy",
     "_demo",
+    "_cli",
 ]
 TUPLE_METHODS = {"_replace", "_fields", "_asdict"}
 

@@ -3,23 +3,38 @@
 from . import _legacy  # noqa: F401
 from ._ddp.api import register_comm_hook, replicate
 from ._ddp.ddp_hook import HookState, ddp_hook
-from ._fsdp.api import attach, detach, fully_shard
+from ._fsdp.api import fully_shard
 from ._plan.marks import mark_partial
 from ._plan.policy import ReducePolicy
+from ._tools.accumulation import Accumulation
+from ._tools.attachment import attach, detach
 from ._tools.clipping import clip_grad_norm_
+from ._tools.comparing import compare
+from ._tools.comparison import Comparison, Trial
 from ._tools.diagnosis import check_replicas, find_nonfinite
-from ._tools.explanation import explain
+from ._tools.explanation import BucketReport, ParameterReport, Report, Transfer, explain
 from ._tools.reducers import no_sync, reset
 from ._tools.stepping import step_in_backward
+from ._tools.switch import disable, enable
 
 __all__ = [
+    "Accumulation",
+    "BucketReport",
+    "Comparison",
     "HookState",
+    "ParameterReport",
     "ReducePolicy",
+    "Report",
+    "Transfer",
+    "Trial",
     "attach",
     "check_replicas",
     "clip_grad_norm_",
+    "compare",
     "ddp_hook",
     "detach",
+    "disable",
+    "enable",
     "explain",
     "find_nonfinite",
     "fully_shard",

@@ -2,12 +2,15 @@
 
 import itertools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardsync_kernels import Slot
+from shardsync_kernels.torch_ops import holds_nonfinite
 
 from .._comm.algorithms import Resources
 from .._comm.sparse import sparse_sum
@@ -22,9 +25,22 @@ from .._reduce.bucket import Bucket
 from .._reduce.reduction import Reduction
 from .._torch import c10d
 from .._torch.autograd import in_backward
-from .._torch.modules import ddp_with_hook_state, divides_by_active_ranks
+from .._torch.ddp import ddp_with_hook_state, divides_by_active_ranks
+from .._torch.tensors import stored_values
 from .._torch.version import check_version
 from .channels import claim_channel
+
+
+@dataclass
+class Sent:
+    """One of DDP's buckets in the last backward. A sparse one has no `bucket`."""
+
+    of: dist.GradBucket
+    bucket: Bucket | None = None
+    watch: torch.Tensor | None = None
+
+    def parameters(self) -> list[nn.Parameter]:
+        return self.of.parameters()  # type: ignore[return-value]
 
 
 class HookState:
@@ -37,6 +53,8 @@ class HookState:
     Raises:
         ValueError: If the policy has `watch=True` or `accumulate="host"`.
     """
+
+    _ddp: "weakref.ref[Any] | None" = None  # if known without a search
 
     def __init__(
         self,
@@ -53,8 +71,8 @@ class HookState:
         require_local_accumulation(policy, "DDP")
         if policy.watch:
             raise ValueError(
-                "policy has watch=True, but find_nonfinite cannot see into stock DDP. "
-                "Use shardsync.replicate, or watch=False."
+                "policy has watch=True, which a HookState does not take. "
+                "Use shardsync.attach(ddp, reduce=policy), or watch=False."
             )
         self.process_group, self.policy = process_group, policy
         self._sender: _Sender | None = None
@@ -81,13 +99,16 @@ class _Sender:
         agree([self.axis], [str(state.policy)])
         check_neighbours(state.policy, [self.axis])
         self._start_over()
-        self._ddp = (ddp := ddp_with_hook_state(state)) and weakref.ref(ddp)
+        self._ddp = state._ddp or ((ddp := ddp_with_hook_state(state)) and weakref.ref(ddp))
+        self.sent: list[Sent] = []
 
     def counts_active_ranks(self) -> bool:
         ddp = self._ddp() if self._ddp else None
         return ddp is not None and divides_by_active_ranks(ddp)
 
-    def mean(self, index: int, sizes: tuple[int, ...], buffer: torch.Tensor, last: bool) -> None:
+    def mean(
+        self, index: int, sizes: tuple[int, ...], buffer: torch.Tensor, last: bool, sent: Sent
+    ) -> None:
         """Overwrite the dense `buffer` of DDP's bucket number `index` with its mean."""
         if self._keys.setdefault(index, key := (buffer.dtype, *sizes)) != key:
             # DDP's first step has one bucket of everything. Do not keep buffers of that size.
@@ -100,7 +121,9 @@ class _Sender:
             bucket.connect([bucket.inputs])
             self._buckets[key] = bucket
         pieces = buffer.split(sizes)
-        Reduction(self._buckets[key], pieces).run([], pieces)
+        reduction = Reduction(self._buckets[key], pieces)
+        reduction.run([], pieces)
+        sent.bucket, sent.watch = reduction.bucket, reduction.watch
         if last:
             self._resources.end_step()
 
@@ -109,6 +132,17 @@ class _Sender:
         self._resources = Resources(self._policy, BufferPool(self.axis.device), label)
         self._keys: dict[int, tuple[object, ...]] = {}
         self._buckets: dict[tuple[object, ...], Bucket] = {}
+
+
+def serve(state: HookState, ddp: nn.Module, policy: ReducePolicy) -> None:
+    """Let `state`, which is `ddp`'s, use `policy` from the next backward on."""
+    if policy != state.policy:
+        state.policy, state._sender = policy, None
+    state._ddp = weakref.ref(ddp)
+
+
+def last_sent(state: HookState) -> list[Sent]:
+    return [] if state._sender is None else state._sender.sent
 
 
 def _over_active_ranks(mean: torch.Tensor, axis: Axis, active: bool) -> torch.Tensor:
@@ -133,22 +167,25 @@ def ddp_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[
     buffer = bucket.buffer()
     sender = state._get_sender(buffer.device)
     sizes = (buffer.numel(),)
-    if state.policy.wire.startswith("int") and not buffer.is_sparse:
-        # A block with one scale must not span two parameters.
+    if (state.policy.wire.startswith("int") or state.policy.watch) and not buffer.is_sparse:
+        # Neither a block with one scale, nor what one flag watches, may span two parameters.
         sizes = tuple(gradient.numel() for gradient in bucket.gradients())  # type: ignore[assignment]
     devices: Any = None if buffer.is_cpu else [buffer.device]
     future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
 
     counts, active = sender.counts_active_ranks(), in_backward()  # a joined rank runs none
     index, last = bucket.index(), bucket.is_last()
+    sent = Sent(bucket)
+    sender.sent[index:] = [sent]
 
     def reduce() -> None:
         try:
             mean = buffer
             if buffer.is_sparse:
+                sent.watch = holds_nonfinite(stored_values(buffer))[None]
                 mean = sparse_sum(buffer, sender.axis, sender.axis.size)
             else:
-                sender.mean(index, sizes, buffer, last)
+                sender.mean(index, sizes, buffer, last, sent)
             future.set_result(_over_active_ranks(mean, sender.axis, active) if counts else mean)
         except Exception as error:
             future.set_exception(error)

@@ -50,6 +50,7 @@ class ParamHooks:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        self._marks_version = -1
 
     def take(self, index: int) -> torch.Tensor | None:
         """Remove a gradient, as this rank's term of the sum, so that autograd cannot add to it."""

@@ -15,10 +15,20 @@ from .registry import OWNER
 
 def hook_model(reducer: DDPReducer) -> None:
     model = reducer.model
+    reducer.take_up()
     vars(model)["join_hook"] = _JoinHook(reducer)
     if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks, and cannot change
-        model.register_forward_pre_hook(_BeforeForward(reducer))
-        model.register_forward_hook(_AfterForward(reducer), always_call=True)
+        reducer.handles = [
+            model.register_forward_pre_hook(_BeforeForward(reducer)),
+            model.register_forward_hook(_AfterForward(reducer), always_call=True),
+        ]
+
+
+def unhook_model(reducer: DDPReducer) -> None:
+    reducer.retire()
+    vars(reducer.model).pop("join_hook", None)
+    while reducer.handles:
+        reducer.handles.pop().remove()
 
 
 class _Hook:

@@ -10,14 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.hooks import RemovableHandle
 
 from .._plan.agreement import union
 from .._plan.axis import Axis
+from .._plan.policy import ReducePolicy
 from .._reduce.bucket import Bucket
 from .._reduce.reducer import Reducer, State, failure
 from .._torch import c10d
 from .._torch.autograd import BackwardPass, in_backward
-from .._torch.modules import ignored_by_ddp, in_functional_call, running_ddp
+from .._torch.ddp import running_ddp
+from .._torch.modules import ignored_by_ddp, in_functional_call
 from .._torch.pipelining import listen_to_calling_stage
 from .backward import BackwardState
 from .buffers import BufferSync, broadcast, describe
@@ -35,7 +38,10 @@ _numbers = itertools.count()
 
 
 class DDPReducer(Reducer):
-    """Averages `model`'s gradients over `ranks`, which `mesh_axes` span."""
+    """Averages `model`'s gradients over `ranks`, which `mesh_axes` span.
+
+    Unless the ranks are `in_step` already, its parameters take the first rank's values.
+    """
 
     def __init__(
         self,
@@ -44,9 +50,12 @@ class DDPReducer(Reducer):
         mesh_axes: Sequence[Axis],
         ranks: Sequence[int],
         options: Options,
+        in_step: bool = False,
     ) -> None:
         super().__init__(options.policy)
         self.model, self.mesh, self.sync = model, mesh, True
+        self.handles: list[RemovableHandle] = []  # of its hooks on `model`
+        self._mesh_axes = mesh_axes
         name, first = " x ".join(axis.name for axis in mesh_axes), mesh_axes[0]
         self.axis = Axis(name, first.parent, first.device, claim_channel(self, mesh_axes), ranks)
         self.planner = Planner(self.axis, options)
@@ -57,7 +66,7 @@ class DDPReducer(Reducer):
         self._buffers_due = True  # under "before_forward", at the next forward
         self._wrapper: weakref.ref[nn.Module] | None = None  # a stock DDP around the model
         try:
-            self._adopt(None)
+            self._adopt(None, in_step)
         except BaseException:
             super().retire()
             raise
@@ -78,13 +87,25 @@ class DDPReducer(Reducer):
         self.policy, self.planner.options = options.policy, options
         self._adopt(self._registry)
 
+    def stand_in(self, policy: ReducePolicy) -> "DDPReducer":
+        """Another reducer for the same model, while this one is retired. Collective."""
+        options = self.planner.options._replace(policy=policy)
+        return DDPReducer(self.model, self.mesh, self._mesh_axes, self.axis.ranks, options, True)
+
+    def take_up(self) -> None:
+        """The opposite of `retire`."""
+        super().take_up()
+        self.protocol.hooks.install()
+        for module in self._registry.modules.values():
+            vars(module)[OWNER] = self  # any part of the model keeps the whole in step
+
     def retire(self) -> None:
         super().retire()
         self.protocol.hooks.remove()
         for module in self._registry.modules.values():
             vars(module).pop(OWNER, None)
 
-    def _adopt(self, old: ParamRegistry | None) -> None:
+    def _adopt(self, old: ParamRegistry | None, in_step: bool = False) -> None:
         """Take on the model's present parameters, and give new ones the first rank's values."""
         registry, protocol = ParamRegistry(self.model, self), self.protocol
         new = registry.parameters if old is None else old.strangers(registry.parameters)
@@ -93,7 +114,7 @@ class DDPReducer(Reducer):
         self.planner.adopt(registry, [*remarks, f"{len(new)} new parameters"])
         # Whether any rank may have parameters of its own, so that all must take part in a norm.
         self.ignores = True in union([self.axis], {bool(ignored_by_ddp(self.model))})
-        broadcast([*new, *buffers().values()], self.axis)
+        broadcast([] if in_step else [*new, *buffers().values()], self.axis)
         hooks = ParamHooks(registry, self._on_gradient)
         if old is not None:
             protocol.hooks.remove()
@@ -106,8 +127,7 @@ class DDPReducer(Reducer):
             BufferSync(self.axis, buffers),
             {},
         )
-        for module in registry.modules.values():
-            vars(module)[OWNER] = self  # any part of the model keeps the whole in step
+        self.take_up()
 
     # Forward
 
@@ -199,6 +219,8 @@ class DDPReducer(Reducer):
     @contextlib.contextmanager
     def _around_stage_backward(self, kind: str) -> Iterator[None]:
         """Let a pipeline's weight pass, which adds to `.grad` by hand, count as a backward."""
+        if vars(self.model).get(OWNER) is not self:
+            kind = ""  # retired
         if kind == "weight":
             self.protocol.hooks.expect_direct_writes()
         yield
@@ -247,12 +269,8 @@ class DDPReducer(Reducer):
         return ParamRegistry(self.model, self).parameters
 
     def buckets(self) -> list[tuple[Bucket, list[nn.Parameter]]]:
-        buckets = self.planner.buckets
-        return [
-            (b, [p.parameter for p in params])
-            for params, b in (*buckets.dense, *buckets.sparse)
-            if params
-        ]
+        dense = self.planner.buckets.dense
+        return [(bucket, [p.parameter for p in params]) for params, bucket in dense if params]
 
     def before_step(self, stepped: Mapping[int, nn.Parameter]) -> None:
         if not stepped.keys().isdisjoint(self._registry.index):
@@ -301,6 +319,6 @@ def _replaced() -> RuntimeError:
 def _warn_of_wrapper(wrapper: str, effect: str) -> None:
     warnings.warn(
         f"{wrapper} was applied after shardsync.replicate, so {effect}. Leave replicate out, and "
-        "call shardsync.attach on a sharded model, or register shardsync.ddp_hook with DDP.",
+        "call shardsync.attach on the model instead.",
         stacklevel=1,
     )

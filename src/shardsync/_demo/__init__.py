@@ -1,1 +1,1 @@
-"""`shardsync demo`. The tests and benchmarks use its model, launcher and meters too."""
+"""The demo's job, and the model and meters that tests and benchmarks share with it."""

@@ -12,9 +12,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .._fsdp.api import attach
 from .._plan.policy import ReducePolicy, select_kernels
+from .._tools.attachment import attach
 from .._tools.clipping import clip_grad_norm_
+from .._tools.comparing import compare
 from .._tools.explanation import explain
 from .._torch.c10d import backend_name
 from . import meters, parity, ranks, text
@@ -181,6 +182,13 @@ class Demo:
             passed &= rows["shardsync"].error < limit(precision, rows["stock FSDP2"].error)
         return passed
 
+    def compare_steps(self) -> None:
+        model = self.build(None, "fp32")
+        found = compare(model, lambda: model(self.mine(self.batch)).backward(), repeats=3)
+        say(
+            f"\nA whole forward and backward in fp32, from shardsync.compare(model, step):\n{found}"
+        )
+
 
 def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
     """Whether shardsync's gradients matched a single process's."""
@@ -200,5 +208,6 @@ def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
     passed &= demo.check_algorithms()
     passed &= demo.train(steps)
     passed &= demo.compare()
+    demo.compare_steps()
     say("\nParity: passed." if passed else "\nParity: FAILED. Gradients differ from one process's.")
     return passed

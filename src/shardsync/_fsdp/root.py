@@ -29,6 +29,16 @@ class RootState:
             shared["_shardsync"] = RootState(group)
         return shared["_shardsync"]
 
+    @staticmethod
+    def take(group: ParamGroup) -> "RootState | None":
+        """Remove it, so that later reducers start afresh."""
+        return vars(group.shared).pop("_shardsync", None)
+
+    @staticmethod
+    def put(group: ParamGroup, root: "RootState | None") -> None:
+        if root is not None:
+            vars(group.shared)["_shardsync"] = root
+
     def make_room(self, group: ParamGroup, buffers: int) -> None:
         """Wait for earlier modules' reductions, so that `group`'s can reuse their memory.
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Literal
 
@@ -14,7 +14,7 @@ logger = logging.getLogger("shardsync")
 
 DEFAULT = sys.modules["shardsync"]  # `reduce=shardsync` means the default policy
 
-_CHOICES = {
+CHOICES = {
     "algorithm": ("auto", "exchange", "native", "two_level"),
     "kernels": ("auto", "triton", "numba", "torch"),
     "wire": ("exact", "bf16", "int8", "int4"),
@@ -55,7 +55,7 @@ class ReducePolicy:
     accumulate: Literal["local", "host"] = "local"
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
         if type(self.seed) is not int:
@@ -77,6 +77,12 @@ class ReducePolicy:
                 "algorithm='native' cannot stop inside a host, as accumulate='host' must. "
                 "Use algorithm='auto', or accumulate='local'."
             )
+
+
+def as_code(policy: ReducePolicy) -> str:
+    """The shortest call that makes `policy`."""
+    changed = [f for f in fields(policy) if getattr(policy, f.name) != f.default]
+    return f"ReducePolicy({', '.join(f'{f.name}={getattr(policy, f.name)!r}' for f in changed)})"
 
 
 Reduce = ReducePolicy | ModuleType  # what `reduce=` takes: a policy, or the `shardsync` module

@@ -79,6 +79,10 @@ class Reducer(abc.ABC):
             p for params, watch in self.watched for p, bad in zip(params, watch.tolist()) if bad
         ]
 
+    def take_up(self) -> None:
+        """Guard optimisers again."""
+        _live.add(self)
+
     def retire(self) -> None:
         """Stop guarding optimisers, since something else now reduces these parameters."""
         _live.discard(self)

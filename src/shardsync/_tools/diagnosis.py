@@ -48,7 +48,7 @@ def check_replicas(model: nn.Module, *, replicated_over: ReplicatedOver | None =
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     capture.refuse("check_replicas", "Call it after the replay.")
     copies: dict[tuple[str, str], dict[int, _Copy]] = collections.defaultdict(dict)
-    for rank, report in enumerate(_from_everyone(_report(model, replicated_over))):
+    for rank, report in enumerate(from_everyone(_report(model, replicated_over))):
         for key, copy in report.items():
             copies[key][rank] = copy
     lines = [line for key, by_rank in copies.items() if (line := _difference(*key, by_rank))]
@@ -75,13 +75,13 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
     names = names_of(model)
     noted = {id(parameter) for reducer in reducers for parameter in reducer.nonfinite()}
     found: dict[str, list[int]] = {}
-    for rank, theirs in enumerate(_from_everyone([n for i, n in names.items() if i in noted])):
+    for rank, theirs in enumerate(from_everyone([n for i, n in names.items() if i in noted])):
         for name in theirs:
             found.setdefault(name, []).append(rank)
     return found
 
 
-def _from_everyone(value: _T) -> list[_T]:
+def from_everyone(value: _T) -> list[_T]:
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if dist.is_initialized():
         dist.all_gather_object(values, value)

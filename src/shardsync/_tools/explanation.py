@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
+from .._ddp.attached import HookReducer
 from .._ddp.reducer import DDPReducer
 from .._plan.axis import Axis
 from .._plan.collective import CollectivePlan, native_bytes
@@ -87,19 +88,20 @@ def explain(model: nn.Module) -> Report:
     """
     names, found, sharded = names_of(model), [], []
     for reducer in reducers_of(model, "explain"):
-        ddp = reducer if isinstance(reducer, DDPReducer) else None
-        hook = ddp.protocol.comm_hook if ddp else None
-        sparse = [bucket for _, bucket in ddp.planner.buckets.sparse] if ddp else []
+        hook, sparse = None, []
+        if isinstance(reducer, DDPReducer):
+            hook = reducer.protocol.comm_hook
+            sparse = [params[0].parameter for params, _ in reducer.planner.buckets.sparse]
+        elif isinstance(reducer, HookReducer):
+            sparse = [each.parameters()[0] for each in reducer.sent if each.bucket is None]
+        else:
+            sharded += [bucket for bucket, _ in reducer.buckets()]
         for bucket, parameters in reducer.buckets():
-            sharded += [] if ddp else [bucket]
-            labels = [names.get(id(p), grad.name) for p, grad in zip(parameters, bucket.spec.grads)]
-            if bucket in sparse:
-                slow = "sparse: sent after backward, and its size varies"
-                found.append(
-                    BucketReport((ParameterReport(labels[0], "", "", "none", slow),), (), "torch")
-                )
-            else:
-                found.append(_bucket_report(bucket, labels, hook.name if hook else None))
+            labels = [names.get(id(parameter), "a parameter") for parameter in parameters]
+            found.append(_bucket_report(bucket, labels, hook.name if hook else None))
+        slow = "sparse: sent whole to every rank, and its size varies"
+        rows = [ParameterReport(names.get(id(p), "a table"), "", "", "none", slow) for p in sparse]
+        found += [BucketReport((row,), (), "torch") for row in rows]
     return Report(tuple(found), accumulations(sharded))
 
 
@@ -121,7 +123,8 @@ def _bucket_report(bucket: Bucket, names: Sequence[str], hook: str | None) -> Bu
     if hook is not None:
         reason = "bytes are up to the hook, and not counted"
         transfers = [Transfer(plan.spec.axis.name, "all-reduce", hook, reason, "", 0, 0)]
-    rows = [_parameter_report(bucket, index, name) for index, name in enumerate(names)]
+    last = len(bucket.spec.grads) - 1  # one of DDP's buckets may travel as a single tensor
+    rows = [_parameter_report(bucket, min(index, last), name) for index, name in enumerate(names)]
     return BucketReport(tuple(rows), tuple(transfers), bucket.resources.kernels.name)
 
 
@@ -197,8 +200,8 @@ def _render(plan: Report) -> str:
         bucket = pattern if len(same) > 1 else same[0]
         count = f"{len(same)} buckets" if len(same) > 1 else "1 bucket"
         lines += [f"{count} of {len(bucket.parameters)} parameters, {bucket.kernels} kernels"]
-        lines += _table(("parameter", "gradient", "placement", "step", ""), _rows(bucket))
-        lines += _table(
+        lines += table(("parameter", "gradient", "placement", "step", ""), _rows(bucket))
+        lines += table(
             ("axis", "collective", "wire", "bytes", "stock", "algorithm", "transport"),
             [
                 (t.axis, t.collective, t.wire, f"{t.bytes:,}", f"{t.stock_bytes:,}",
@@ -209,7 +212,7 @@ def _render(plan: Report) -> str:
         )  # fmt: skip
     if plan.accumulation:
         lines.append("accumulating over microbatches, in bytes")
-        lines += _table(
+        lines += table(
             ("accumulate", "held", "each no_sync backward", "the last, in host", "across hosts"),
             [
                 (each.mode, *(f"{count:,}" for count in dataclasses.astuple(each)[1:]))
@@ -244,7 +247,7 @@ def _rows(bucket: BucketReport) -> list[tuple[str, ...]]:
     return rows  # type: ignore[return-value]
 
 
-def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
+def table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     padded = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
     return [f"  {line}" for line in padded] if rows else []

@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._plan import marks
 from .._plan.axis import axis_name
+from .._torch.ddp import ddp_around
 from .._torch.fsdp_group import groups_of
-from .._torch.modules import ddp_around, ignored_by_ddp
+from .._torch.modules import ignored_by_ddp
 from .._torch.tensors import root_mesh
 from .reducers import ddp_reducers_of, names_of
 

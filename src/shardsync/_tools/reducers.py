@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from .._ddp import attached
 from .._ddp.reducer import DDPReducer
 from .._ddp.registry import OWNER
 from .._fsdp.reducer import reducer_of
@@ -18,15 +19,18 @@ def ddp_reducers_of(model: nn.Module) -> list[DDPReducer]:
 
 
 def reducers_of(model: nn.Module, caller: str) -> list[Reducer]:
-    """All of both front ends. If there is none, the error names the public function `caller`."""
+    """All of every front end. If there is none, the error names the public function `caller`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     sharded = filter(None, map(reducer_of, groups_of(*model.modules())))
     reducers: list[Reducer] = [*sharded, *ddp_reducers_of(model)]
+    for ddp in attached.wrappers_of(model, search=not reducers):
+        if (state := attached.state_of(ddp)) is not None:
+            reducers.append(attached.HookReducer(ddp, state))
     if not reducers:
         raise ValueError(
             f"shardsync.{caller}: shardsync reduces nothing in model ({type(model).__name__}). "
-            "Call shardsync.fully_shard, attach or replicate on it first."
+            "Call shardsync.attach, fully_shard or replicate on it first."
         )
     return reducers
 
@@ -46,18 +50,27 @@ def names_of(model: nn.Module) -> dict[int, str]:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Accumulate `model`'s gradients locally. The first backward after the block reduces the total.
 
+    It serves stock FSDP2 and DDP too. Under DDP the block must hold the forward as well.
+
     Raises:
-        ValueError: If shardsync reduces nothing in `model`.
+        ValueError: If nothing reduces `model`'s gradients.
     """
-    reducers_of(model, "no_sync")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     groups = [(group, group.sync) for group in groups_of(*model.modules())]
     replicated = [(reducer, reducer.sync) for reducer in ddp_reducers_of(model)]
+    wrappers = attached.wrappers_of(model, search=not (groups or replicated))
+    if not (groups or replicated or wrappers):
+        reducers_of(model, "no_sync")
     for group, _ in groups:
         group.sync = (False, False)
     for reducer, _ in replicated:
         reducer.sync = False
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for ddp in wrappers:
+                stack.enter_context(ddp.no_sync())
+            yield
     finally:
         for group, flags in groups:
             group.sync = flags

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .._ddp.attached import HookReducer
 from .._torch.autograd import BackwardPass, in_backward
 from .reducers import names_of, reducers_of
 
@@ -26,6 +27,11 @@ def step_in_backward(
         RuntimeError: If `model` is already stepped in backward.
     """
     reducers = reducers_of(model, "step_in_backward")
+    if any(isinstance(reducer, HookReducer) for reducer in reducers):
+        raise ValueError(
+            "model is wrapped in DDP, which writes its gradients only when backward ends. To step "
+            "during backward, use shardsync.replicate on the bare module instead."
+        )
     if not callable(optimizer_class):
         raise TypeError(
             f"optimizer_class must be a class such as torch.optim.Adam, not {optimizer_class!r}"

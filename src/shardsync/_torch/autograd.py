@@ -30,6 +30,11 @@ def in_compiled_autograd() -> bool:
     return torch._dynamo.compiled_autograd.in_compiled_autograd_region
 
 
+def compiled_autograd_is_on() -> bool:
+    compiled = torch._dynamo.compiled_autograd
+    return bool(torch._dynamo.config.compiled_autograd or compiled.compiled_autograd_enabled)
+
+
 def node_number(node: Node) -> int:
     """Nodes are numbered in the order in which a thread makes them."""
     return node._sequence_nr()

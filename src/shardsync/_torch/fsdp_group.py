@@ -45,10 +45,14 @@ def _groups_of_state(state: Any) -> list["ParamGroup"]:
     return [ParamGroup(state, group) for group in found]
 
 
+def states_of(*modules: nn.Module) -> list[object]:
+    """`ParamGroup.module` for each of these that is sharded, each once."""
+    return list({m._get_fsdp_state(): 0 for m in modules if isinstance(m, FSDPModule)})
+
+
 def groups_of(*modules: nn.Module) -> list["ParamGroup"]:
     """The parameter groups of exactly these modules, each once."""
-    states = {m._get_fsdp_state(): 0 for m in modules if isinstance(m, FSDPModule)}
-    return [group for state in states for group in _groups_of_state(state)]
+    return [group for state in states_of(*modules) for group in _groups_of_state(state)]
 
 
 class GroupHooks(Protocol):

@@ -1,6 +1,5 @@
 """A module's own registries, which are far quicker to read than `named_parameters` and its kin."""
 
-import gc
 import traceback
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import stateless
 
 
@@ -33,31 +31,6 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
 def ignored_by_ddp(model: nn.Module) -> set[str]:
     """The names of the parameters and buffers that DistributedDataParallel would leave alone."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def running_ddp() -> DistributedDataParallel | None:
-    """The stock DDP wrapper whose forward is running, if one is."""
-    return DistributedDataParallel._active_ddp_module
-
-
-def _wrappers() -> list[DistributedDataParallel]:
-    return [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
-
-
-def ddp_around(model: nn.Module) -> DistributedDataParallel | None:
-    """The stock DDP wrapper of `model`, if it has one. Slow."""
-    return next((ddp for ddp in _wrappers() if children_of(ddp).get("module") is model), None)
-
-
-def ddp_with_hook_state(state: object) -> DistributedDataParallel | None:
-    """The stock DDP wrapper whose communication hook has `state`. Slow, but a hook is not told."""
-    hooked = ((ddp, each) for ddp in _wrappers() for _, each in vars(ddp).get("_comm_hooks", ()))
-    return next((ddp for ddp, each in hooked if each is state), None)
-
-
-def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
-    """Whether `join(divide_by_initial_world_size=False)` holds. DDP leaves that to its hook."""
-    return ddp._join_config.enable and not ddp._divide_by_initial_world_size
 
 
 def take_joinable(model: nn.Module) -> Any:

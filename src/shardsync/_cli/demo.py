@@ -1,17 +1,16 @@
-"""The `shardsync` command."""
+"""`shardsync demo`: its flags, and starting its ranks."""
 
 import argparse
 import importlib.util
 import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from . import job, ranks, text
+from .._demo import job, ranks, text
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shardsync")
-    demo = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    demo = commands.add_parser(
         "demo",
         help="train a small model and check its gradients",
         description="Train a small Llama-style model with FSDP2 x TP through shardsync, on four "
@@ -20,8 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.add_argument("--text", type=Path, metavar="FILE", help="read as bytes (default: pydoc's)")
     demo.add_argument("--steps", type=int, default=80, help="optimiser steps (default: 80)")
     demo.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
-    arguments = parser.parse_args(argv)
+    return demo
 
+
+def main(demo: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.steps < 1:
         demo.error(f"--steps must be at least 1, not {arguments.steps}")
     device = arguments.device or ranks.best_device()

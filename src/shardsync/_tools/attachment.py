@@ -1,0 +1,143 @@
+"""`attach` and `detach`, for FSDP2, DDP and replicated models."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from .._ddp import attached
+from .._ddp.model_hooks import unhook_model
+from .._ddp.reducer import DDPReducer
+from .._fsdp import api as sharded
+from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy, require_local_accumulation
+from .._torch.ddp import reduced_by
+from .._torch.fsdp_group import ParamGroup, groups_of
+from .._torch.version import check_version
+from .reducers import ddp_reducers_of
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_MAX_LISTED = 4
+
+
+class Parts(NamedTuple):
+    """What `attach` and `detach` work on in a model."""
+
+    groups: list[ParamGroup]
+    wrappers: list[DistributedDataParallel]
+    replicated: list[DDPReducer]  # none beside FSDP2, since stock has nothing to take their place
+
+    @staticmethod
+    def of(model: nn.Module, caller: str) -> "Parts":
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+        modules = list(model.modules())
+        if any(isinstance(module, FSDPModule) for module in modules):
+            return Parts(groups_of(*modules), attached.wrappers_of(model), [])
+        replicated = [each for each in ddp_reducers_of(model) if each.model in modules]
+        wrappers = attached.wrappers_of(model, search=not replicated)
+        if not (wrappers or replicated):
+            raise ValueError(
+                f"shardsync.{caller} found no FSDP module and no DDP in model "
+                f"({type(model).__name__}). Apply fully_shard first, or DistributedDataParallel, "
+                "and pass the outermost module."
+            )
+        return Parts([], wrappers, replicated)
+
+
+def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
+    """Reduce the gradients of every FSDP2 or DDP module in `model` with shardsync. Returns `model`.
+
+    Call it on every rank. Calling it again, or on a replicated model, changes only the policy. It
+    warns of trainable parameters that nothing reduces.
+
+    Args:
+        model: A module that is sharded or wrapped in DDP, or a framework's wrapper around one.
+        reduce: The `shardsync` module for the default policy, or a `ReducePolicy`.
+
+    Raises:
+        ValueError: If `model` has neither, or its DDP has a communication hook of its own.
+        RuntimeError: While `set_requires_all_reduce(False)` or `accumulate="host"` holds sums.
+    """
+    policy = as_policy(reduce, "To go back to stock, call shardsync.detach(model).")
+    check_version()
+    attach_parts(Parts.of(model, "attach"), policy)
+    warn_of_unreduced(model)
+    return model
+
+
+def attach_parts(parts: Parts, policy: ReducePolicy) -> None:
+    """All of them, or if one refuses, none."""
+    for ddp in parts.wrappers:
+        attached.check_attachable(ddp, policy)
+    if parts.replicated:
+        require_local_accumulation(policy, "replicate")
+    sharded.install(parts.groups, policy)
+    for ddp in parts.wrappers:
+        attached.attach(ddp, policy)
+    for reducer in parts.replicated:
+        reducer.reconfigure(reducer.planner.options._replace(policy=policy))
+
+
+def detach(model: _Module) -> _Module:
+    """Hand `model`'s reduction back to stock FSDP2 or DDP, or undo `replicate`. Returns `model`.
+
+    A model that was replicated is then a plain module, whose gradients stay on their rank. The
+    replicated rest of a sharded model stays as it is. `enable` leaves a detached model alone.
+
+    Raises:
+        ValueError: If `model` is neither sharded, nor wrapped in DDP, nor replicated.
+        RuntimeError: If gradients that are partly reduced would be lost, or if the model is stepped
+            in backward.
+    """
+    parts = Parts.of(model, "detach")
+    check_detachable(parts)
+    for group in parts.groups:
+        sharded.remove(group)
+        sharded.leave_to_stock(group)
+    for ddp in parts.wrappers:
+        attached.detach(ddp)
+        attached.left_to_stock.add(ddp)
+    for reducer in parts.replicated:
+        unhook_model(reducer)
+    return model
+
+
+def check_detachable(parts: Parts) -> None:
+    sharded.check_changeable(parts.groups)
+    for ddp in filter(attached.state_of, parts.wrappers):
+        attached.check_detachable(ddp)
+    reducers = [*filter(None, map(sharded.reducer_of, parts.groups)), *parts.replicated]
+    if any(reducer.writer.stepper is not None for reducer in reducers):
+        raise RuntimeError(
+            "model is stepped in backward, and without shardsync that would silently stop. "
+            "Build the model again without step_in_backward."
+        )
+
+
+def warn_of_unreduced(model: nn.Module) -> None:
+    groups, wrappers = groups_of(*model.modules()), attached.wrappers_of(model)
+    places = {place for group in groups for param in group.params() for place in param.places}
+    covered = {id(p) for ddp in wrappers for p in reduced_by(ddp)}
+    covered |= {id(p) for reducer in ddp_reducers_of(model) for p in reducer.parameters()}
+    names: Sequence[str] = [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad and (module, name) not in places and id(parameter) not in covered
+    ]
+    if names and dist.get_world_size() > 1:
+        more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+        cure = "Add or thaw them before the model is wrapped in DDP."
+        if not wrappers:
+            cure = (
+                "Add them before fully_shard, or call shardsync.replicate(model) to take them in."
+            )
+        warnings.warn(
+            f"nothing reduces the gradients of {', '.join(names[:_MAX_LISTED])}{more}, so each "
+            f"rank would train a copy of its own. {cure}",
+            stacklevel=3,
+        )

@@ -1,0 +1,92 @@
+"""What `compare` returns: its rows, and the advice that follows from them."""
+
+from dataclasses import dataclass
+
+from .._plan.policy import ReducePolicy, as_code
+from .explanation import table
+
+# A smaller gain is not worth a change.
+WORTHWHILE = 1.02
+# An exact wire differs from stock by rounding alone, which stays below this even in bf16.
+ROUNDING = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The step under one policy, or under stock if `policy` is None. The same on every rank."""
+
+    policy: ReducePolicy | None
+    seconds: float  # the median, of the slowest rank
+    speed: float  # as a multiple of stock's
+    interval: tuple[float, float]  # where `speed` lies, with about 95% confidence
+    peak_bytes: int | None  # of the fullest rank; None on a CPU that does not run Linux
+    error: float  # the worst parameter's relative difference from stock's gradient
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it gives up precision for bytes."""
+        return self.policy is not None and self.policy.wire != "exact"
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """`rows` has stock first. Prints as a table, followed by advice."""
+
+    rows: tuple[Trial, ...]
+
+    @property
+    def best(self) -> ReducePolicy | None:
+        """The quickest exact policy that is clearly quicker than stock, or None if none is."""
+        return self._quickest(narrow=False, rival=self.rows[0]).policy
+
+    def _differs(self, row: Trial) -> bool:
+        """Whether by more than rounding, and than two runs of stock differ from each other."""
+        return not row.narrow and not row.error <= ROUNDING + 2 * self.rows[0].error
+
+    def _quickest(self, narrow: bool, rival: Trial) -> Trial:
+        rows = [row for row in self.rows if row.narrow == narrow and not self._differs(row)]
+        clear = [
+            row
+            for row in rows
+            if row.interval[0] > rival.speed and row.speed >= WORTHWHILE * rival.speed
+        ]
+        return max(clear, key=lambda row: row.speed, default=rival)
+
+    def __repr__(self) -> str:
+        header = ("reduction", "step", "speed", "95% interval", "peak memory", "error")
+        lines = table(header, [_cells(row) for row in self.rows])
+        exact = self._quickest(narrow=False, rival=self.rows[0])
+        narrow = self._quickest(narrow=True, rival=exact)
+        if exact.policy is None:
+            lines += ["Stock is as good here: no exact policy is clearly quicker."]
+        else:
+            lines += [f"For {exact.speed:.2f} times stock's speed, use:", _line(exact.policy)]
+        if narrow.narrow and narrow.policy is not None:
+            lines += [
+                f"Lossy, so a separate choice: a narrow wire gives {narrow.speed:.2f} times "
+                f"stock's speed, with an error of {narrow.error:.1e}. "
+                "Check the loss curve if you use:",
+                _line(narrow.policy),
+            ]
+        if any(map(self._differs, self.rows[1:])):
+            lines += [
+                "Some gradients differ from stock's by more than rounding, so those policies are "
+                "not advised. Look for a step that reads new data each time, for gradients that "
+                "are not finite, and for mark_partial, which stock ignores."
+            ]
+        return "\n".join(lines)
+
+
+def _cells(row: Trial) -> tuple[str, ...]:
+    return (
+        "stock" if row.policy is None else as_code(row.policy) + " (lossy)" * row.narrow,
+        f"{1e3 * row.seconds:,.1f} ms",
+        f"{row.speed:.2f}x",
+        "" if row.policy is None else "{:.2f} to {:.2f}".format(*row.interval),
+        "" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:,.0f} MB",
+        f"{row.error:.1e}",
+    )
+
+
+def _line(policy: ReducePolicy) -> str:
+    return f"    shardsync.attach(model, reduce=shardsync.{as_code(policy)})"

@@ -1,0 +1,53 @@
+"""A process's peak memory, and the speed of one contender beside another."""
+
+import ctypes
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+_PROC = Path("/proc/self")
+
+
+def speed(seconds: Sequence[float], peer: Sequence[float]) -> tuple[float, float, float]:
+    """The median of the peer's time over this one's, turn by turn, and its 95% interval.
+
+    Drift leaves such ratios alone. With few turns the interval is their whole range.
+    """
+    ratios = sorted(theirs / ours for ours, theirs in zip(seconds, peer))
+    outside = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return statistics.median(ratios), ratios[outside], ratios[-1 - outside]
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).reset_peak_memory_stats()
+    elif os.access(_PROC / "clear_refs", os.W_OK):
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc's; freed memory must not count
+        (_PROC / "clear_refs").write_text("5")
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """The most that was in use since `reset_peak`, or None on a CPU that does not run Linux.
+
+    On a GPU that is torch's allocations and all that is outside its allocator, such as NCCL's
+    buffers. On the CPU it is resident memory, with this rank's share of what ranks share.
+    """
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        free, total = module.mem_get_info()
+        return module.max_memory_allocated() + total - free - module.memory_reserved()
+    if not os.access(_PROC / "clear_refs", os.W_OK):
+        return None
+    return (
+        _read("status", "VmHWM") - _read("status", "RssShmem") + _read("smaps_rollup", "Pss_Shmem")
+    )
+
+
+def _read(file: str, field: str) -> int:
+    return sum(
+        1024 * int(size) for size in re.findall(rf"{field}:\s*(\d+)", (_PROC / file).read_text())
+    )

@@ -1,0 +1,154 @@
+"""`enable` and `disable`: taking over every model of the process."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._ddp import attached
+from .._ddp.ddp_hook import ddp_hook
+from .._fsdp.api import is_decided
+from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_code, as_policy, logger
+from .._torch import ddp as stock
+from .._torch import first_forward
+from .._torch.autograd import compiled_autograd_is_on
+from .._torch.fsdp_group import groups_of
+from .._torch.version import check_version
+from .attachment import Parts, attach_parts, warn_of_unreduced
+
+
+class _Switch:
+    """The process's one switch. It is on while `policy` is set."""
+
+    def __init__(self) -> None:
+        self.policy: ReducePolicy | None = None
+        self.paused = False
+        self.on_use: Callable[[], object] = lambda: atexit.unregister(_warn_if_unused)
+        self.stop_listening: Callable[[], None] = lambda: None
+        self.rank = int(os.environ.get("RANK", 0))
+        self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def take(self, model: nn.Module) -> bool:
+        """Whether `model` is dealt with. What its owner has attached or detached stays as it is."""
+        if self.policy is None or self.paused:
+            return False
+        self.rank = dist.get_rank()
+        if isinstance(model, DistributedDataParallel):
+            ours = attached.state_of(model) is not None
+            parts = Parts([], [] if ours or model in attached.left_to_stock else [model], [])
+            what = f"{type(model.module).__name__} from DDP"
+        else:
+            groups = groups_of(*model.modules())
+            ours = any(group.hooks for group in groups)
+            parts = Parts([group for group in groups if not is_decided(group)], [], [])
+            what = f"{type(model).__name__} from FSDP2, in {len(parts.groups)} parameter groups"
+        if any(parts) and self._attach(parts, self.policy, what):
+            self._taken.add(model)
+            warn_of_unreduced(model)
+            if self.rank == 0:
+                _say(f"shardsync has taken over {what}, with {as_code(self.policy)}")
+            ours = True
+        if ours:
+            self.on_use()
+        return True
+
+    def give_way(self, ddp: DistributedDataParallel, hook: object) -> None:
+        """DDP takes only one communication hook, and the model's own may come after a forward."""
+        if ddp in self._taken and attached.state_of(ddp) is not None:
+            self._taken.discard(ddp)
+            stock.renew_reducer(ddp, finish_backward=True)
+            if hook is not ddp_hook:
+                _warn(f"{type(ddp.module).__name__} from DDP", "it has a communication hook now")
+
+    def _attach(self, parts: Parts, policy: ReducePolicy, what: str) -> bool:
+        if compiled_autograd_is_on():
+            _warn(what, "it does not run under compiled autograd")
+            return False
+        try:
+            attach_parts(parts, policy)
+        except (ValueError, RuntimeError) as error:
+            _warn(what, str(error))
+            return False
+        return True
+
+
+_switch = _Switch()
+
+
+def enable(reduce: Reduce = DEFAULT) -> None:
+    """Take over every FSDP2 or DDP model of this process at its next forward, as `attach` would.
+
+    Call it on every rank. A model that cannot be taken is left to stock, with a warning. One that
+    you attach or detach yourself stays as it is. Rank 0 logs each model that is taken, and warns at
+    exit if there was none.
+
+    Args:
+        reduce: The `shardsync` module for the default policy, or a `ReducePolicy`. A second call
+            changes it for the models that have not run yet.
+
+    Raises:
+        TypeError: If `reduce` is neither.
+        RuntimeError: If the installed torch is untested.
+    """
+    policy = as_policy(reduce, "To end it, call shardsync.disable().")
+    check_version()
+    if _switch.policy is None:
+        _switch.stop_listening = first_forward.listen(_switch.take, _switch.give_way)
+        atexit.register(_warn_if_unused)
+    _switch.policy = policy
+
+
+def disable() -> None:
+    """End `enable`. The models that it has taken stay attached until you `detach` them."""
+    _switch.stop_listening()
+    _switch.policy = None
+    atexit.unregister(_warn_if_unused)
+
+
+def enable_for_run(policy: ReducePolicy, on_use: Callable[[], object]) -> None:
+    """For `shardsync run`, which warns at exit by itself, and for all of its processes."""
+    enable(policy)
+    _switch.on_use()
+    _switch.on_use = on_use
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    was, _switch.paused = _switch.paused, True
+    try:
+        yield
+    finally:
+        _switch.paused = was
+
+
+def _warn(what: str, reason: str) -> None:
+    warnings.warn(
+        f"shardsync has not taken over {what}, which is left to stock: {reason}", stacklevel=1
+    )
+
+
+def _say(line: str) -> None:
+    """Seen even if the program has not set logging up, or has left it at warnings."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    if logger.hasHandlers():
+        logger.info(line)
+    elif logger.isEnabledFor(logging.INFO):
+        print(line, file=sys.stderr, flush=True)
+
+
+def _warn_if_unused() -> None:
+    if (dist.get_rank() if dist.is_initialized() else _switch.rank) == 0:
+        logger.warning(
+            "shardsync was enabled, but took over nothing: no FSDP2 or DDP model that it could "
+            "take ran in this process. Ranks that it started need `shardsync run`, or a call to "
+            "shardsync.enable() of their own."
+        )
