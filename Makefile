@@ -6,16 +6,19 @@ PINS ?= -r requirements.txt
 OUT ?= results
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench gpu rehearsal wheel
+.PHONY: demo test test-slow test-frameworks lint bench gpu rehearsal wheel
 
 demo: $(VENV)/.base
 	$(BIN)/shardsync demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(BIN)/python -m pytest -q -m "not slow and not frameworks"
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slow
+
+test-frameworks: $(VENV)/.frameworks
+	$(BIN)/python -m pytest -q -m frameworks tests/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,4 +53,9 @@ $(VENV)/.base: pyproject.toml requirements.txt
 
 $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable ".[cpu,dev,integrations,bench]" $(PINS)
+	touch $@
+
+$(VENV)/.frameworks: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable ".[cpu,integrations,frameworks]" $(PINS)
+	$(BIN)/python -m pip install --quiet --no-deps torchtitan==0.4.0
 	touch $@

@@ -1,0 +1,129 @@
+"""Real frameworks, run plainly and through `shardsync run`. See `make test-frameworks`."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import gradients
+from tests.support.launch import python
+from tests.support.oracle import assert_near
+
+pytestmark = pytest.mark.frameworks
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RUN = ["-m", "shardsync", "run"]
+STEPS = 3
+QUIET = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+}
+ATTACH_TO_FABRIC = """
+import faulthandler
+import lightning, fabric_ddp, shardsync
+
+faulthandler.dump_traceback_later(280, exit=True)
+fabric = lightning.Fabric(strategy="ddp", devices=2)
+fabric.launch()
+model, optimizer = fabric_ddp.set_up(fabric)
+shardsync.attach(model, reduce=shardsync.ReducePolicy(wire="int8"))
+fabric_ddp.train(fabric, model, optimizer)
+shardsync.check_replicas(model)
+(bucket,) = shardsync.explain(model).buckets
+fabric.print(f"reduces {len(bucket.parameters)} parameters as {bucket.transfers[0].wire}")
+"""
+
+
+def train(folder, example, *arguments, ranks, prefix=(), torchrun=True):
+    """Gives what shardsync took over, and the gradients by rank, step and parameter."""
+    folder.mkdir()
+    done = python(
+        *prefix, gradients.__file__, *arguments, ranks=ranks if torchrun else 0, cwd=folder,
+        EXAMPLE=str(EXAMPLES / example), **QUIET,
+    )  # fmt: skip
+    output = done.stdout + done.stderr
+    assert "has not taken over" not in output
+    assert "took over nothing" not in output
+    assert len(list(folder.glob("gradients-*"))) == ranks * STEPS
+    return re.findall(r"shardsync has taken over (\w+ from \w+)", output), [
+        [torch.load(folder / f"gradients-{rank}-{step}.pt") for step in range(STEPS)]
+        for rank in range(ranks)
+    ]
+
+
+def assert_same(ours, stock, steps=STEPS):
+    for rank, (got, want) in enumerate(zip(ours, stock, strict=True)):
+        for index, history in enumerate(zip(*want[:steps], strict=True)):
+            # Not in every step: LoRA's first matrix has no gradient until its second has moved.
+            assert any(grad.any() for grad in history), f"gradient {index} is zero on rank {rank}"
+        for step in range(steps):
+            for index, pair in enumerate(zip(got[step], want[step], strict=True)):
+                assert_near(*pair, 1e-6, f"gradient {index} of step {step} on rank {rank}")
+
+
+def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True):
+    """Both runs give the same gradients in their first `steps`. Gives those of the plain one."""
+    launch = {"ranks": ranks, "torchrun": torchrun}
+    taken, stock = train(folder / "plain", example, *arguments, **launch)
+    assert taken == []
+    assert len(list(folder.glob("plain/stock-fsdp-*"))) == (ranks if "FSDP2" in takes else 0)
+    taken, ours = train(folder / "ours", example, *arguments, prefix=RUN, **launch)
+    assert taken == [takes]
+    assert not list(folder.glob("ours/stock-fsdp-*"))
+    assert_same(ours, stock, steps)
+    return stock
+
+
+@pytest.mark.parametrize("axis", ["--tp", "--pp"])
+def test_torchtitans_llama(axis, tmp_path):
+    takes = "FSDPLlama3Model from FSDP2"
+    check(tmp_path, "torchtitan_trainer.py", "llama3", axis, 2, ranks=4, takes=takes)
+
+
+def test_torchtitans_deepseek_with_expert_parallelism(tmp_path):
+    """Only the first step: routing and the experts' bf16 magnify a weight's last bit."""
+    takes = "FSDPDeepSeekV3Model from FSDP2"
+    arguments = ["deepseek_v3", "--ep", 2]
+    check(tmp_path, "torchtitan_trainer.py", *arguments, ranks=4, takes=takes, steps=1)
+
+
+def test_the_transformers_trainer_with_ddp(tmp_path):
+    check(tmp_path, "transformers_trainer.py", ranks=2, takes="LlamaForCausalLM from DDP")
+
+
+def test_the_transformers_trainer_with_fsdp(tmp_path):
+    takes = "FSDPLlamaForCausalLM from FSDP2"
+    check(tmp_path, "transformers_trainer.py", "--fsdp", ranks=2, takes=takes)
+
+
+def test_trl_with_lora_and_ddp(tmp_path):
+    check(tmp_path, "trl_lora.py", ranks=2, takes="PeftModelForCausalLM from DDP")
+
+
+def test_trl_with_lora_and_fsdp(tmp_path):
+    takes = "FSDPPeftModelForCausalLM from FSDP2"
+    check(tmp_path, "trl_lora.py", "--fsdp", ranks=2, takes=takes)
+
+
+def test_the_lightning_trainer(tmp_path):
+    launch = {"ranks": 2, "torchrun": False}
+    stock = check(tmp_path, "lightning_trainer.py", takes="Regression from DDP", **launch)
+
+    # A narrow wire's rounding shows that the policy reaches the rank that Lightning starts.
+    prefix = [*RUN, "--wire=int8"]
+    _, narrow = train(tmp_path / "int8", "lightning_trainer.py", prefix=prefix, **launch)
+    got, want = (torch.cat([grad.flatten() for grad in run[1][0]]) for run in (narrow, stock))
+    assert 1e-4 < (got - want).norm() / want.norm() < 2e-2
+
+
+def test_fabric(tmp_path):
+    check(tmp_path, "fabric_ddp.py", ranks=2, torchrun=False, takes="Sequential from DDP")
+
+
+def test_attach_and_explain_take_fabrics_wrapper(tmp_path):
+    (tmp_path / "train.py").write_text(ATTACH_TO_FABRIC)
+    done = python("train.py", cwd=tmp_path, PYTHONPATH=str(EXAMPLES), **QUIET)
+    assert "reduces 4 parameters as int8" in done.stdout
