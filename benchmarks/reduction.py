@@ -95,6 +95,8 @@ def measure(case: Case, device: str, mesh: Any, repeats: int) -> list[harness.Ro
     if case.watch:
         policies["watch=True"] = shardsync.ReducePolicy(watch=True)
     models = {name: build(case, device, mesh, reduce) for name, reduce in policies.items()}
+    if case.ddp:
+        models["attached"] = shardsync.attach(build(case, device, mesh, None))
     for model in models.values():
         backward_of(model)()
         getattr(model, "module", model).check(1e-6)

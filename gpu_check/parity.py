@@ -1,6 +1,7 @@
 """Every front end with every algorithm, on four ranks, against a single process."""
 
 import contextlib
+import dataclasses
 import gc
 import logging
 import sys
@@ -20,6 +21,7 @@ from .results import checking
 
 CONFIG = Config(width=32, hidden=44, layers=1, vocabulary=128)
 LAYOUTS = ("FSDP", "FSDP in bf16", "HSDP", "FSDP x TP", "replicate", "ddp_hook")
+HOST_SUMS = "FSDP in bf16, accumulating"  # only with the policies that can stop inside a host
 POLICIES = {
     **{algorithm: ReducePolicy(algorithm) for algorithm in job.ALGORITHMS},
     "int8": ReducePolicy(wire="int8"),
@@ -50,12 +52,16 @@ def parallelise(
 
 def worst_error(layout: str, policy: ReducePolicy, meshes: Any, device: str) -> float:
     single, model = Transformer(CONFIG).to(device, torch.float64), Transformer(CONFIG).to(device)
+    if layout == HOST_SUMS:
+        policy = dataclasses.replace(policy, accumulate="host")
     wrapped, mesh = parallelise(layout, model, policy, *meshes)
     errors = []
     for step, batch in zip(range(STEPS), text.batches(text.load(), 8, length=16)):
         if step == 1:  # and the last step adds to this one
             model.zero_grad()
             single.zero_grad()
+        if layout == HOST_SUMS:
+            model.set_requires_gradient_sync(step != 1)
         batch = batch.to(device) % CONFIG.vocabulary
         wrapped(batch.chunk(mesh.size())[mesh.get_local_rank()]).backward()
         single(batch).backward()
@@ -72,7 +78,7 @@ def run(device: str, peer: bool) -> None:
     chosen = {name: p for name, p in POLICIES.items() if (name == "peer") == peer}
     with ranks.two_levels() if not peer else contextlib.nullcontext():
         for name, policy in chosen.items():
-            for layout in LAYOUTS:
+            for layout in [*LAYOUTS, *[HOST_SUMS] * (name in ("two_level", "peer"))]:
                 limit = job.PRECISIONS["bf16" if "bf16" in layout else "fp32"][1]
                 limit = limit if policy.wire == "exact" else NARROW_LIMIT
                 with checking(f"{layout}, {name}", dist.get_rank() == 0) as data:

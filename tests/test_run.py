@@ -10,8 +10,8 @@ from tests.support.launch import python
 
 RUN = ["-m", "shardsync", "run"]
 REPORT = """
-import json, sys
-print(json.dumps([__name__, sys.argv[1:], sys.path[0], "torch" in sys.modules,
+import json, sys, torch
+print(json.dumps([__name__, sys.argv[1:], sys.path[0], "torch._dynamo" in sys.modules,
                   sys.stdout.write_through, getattr(sys, "customised", False)]))
 sys.exit(7)
 """

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardsync import ReducePolicy
 from shardsync._comm.algorithms import Collective, Resources
-from shardsync._comm.transport import BufferPool, GroupTransport
+from shardsync._comm.transport import BufferPool, GroupTransport, GroupTransport
 from shardsync._demo.meters import Collectives, bytes_written
 from shardsync._plan import topology
 from shardsync._plan.agreement import agree
@@ -162,9 +162,10 @@ def test_long_rows_cross_hosts_on_gloo_with_their_receives_posted_first(gathers)
 @KINDS
 def test_two_level_makes_an_all_to_all_on_a_group_for_each_hop(gathers):
     case = Case(LARGE, gathers, on="abba", algorithm="two_level")
+    as_on_nccl = mock.patch.object(GroupTransport, "_would_take_turns", lambda *_: False)
     near, far = (dist.get_process_group_ranks(hop.axis.group) for hop in case.plan.hops)
     assert near in ([0, 3], [1, 2]) and far in ([0, 1], [2, 3])
-    with Collectives() as seen:
+    with as_on_nccl, Collectives() as seen:
         case.run()
     assert seen.calls == ["alltoall_base_"] * (4 if gathers else 2)
 

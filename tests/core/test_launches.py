@@ -12,7 +12,7 @@ from shardsync._plan import collective
 from shardsync._reduce import flags
 from shardsync._torch import c10d
 from tests.support.handover import Handover
-from tests.support.oracle import data
+from tests.support.oracle import FRONT_ENDS, assert_grads, backward, data, parallelise, twins
 from tests.support.pool import mesh
 from tests.support.streams import no_host_synchronisation
 
@@ -57,3 +57,17 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
             model(*gradients).backward()
     assert [name for name in made if name != "message"] == launches
     assert made.count("message") == messages
+
+
+class Signs(torch.nn.Linear):
+    def forward(self, x):
+        return (self.weight.sgn() + self.bias * x).sum()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("how", FRONT_ENDS)
+def test_a_gradient_of_zeros_that_has_no_memory_reaches_no_kernel(how):
+    model, single = twins(Signs(6, 6))
+    parallelise(how, model)
+    backward(model, single, shape=(6,))
+    assert_grads(model, single)

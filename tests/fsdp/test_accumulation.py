@@ -481,3 +481,28 @@ def test_the_recipe_for_a_token_weighted_mean(mode):
     everything = torch.cat([batch for rank in range(4) for batch in microbatches(rank)])
     single(everything.double()).square().sum(1).mean().backward()
     assert_grads(model, single)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "algorithm"), [({"r": 2, "s": 2}, "auto"), ({"dp": 4}, "native")], ids=str
+)
+def test_local_sums_beside_ranks_that_run_one_microbatch(sizes, algorithm):
+    model, single = twins(Net())
+    options = {"reduce": ReducePolicy(algorithm), "reshard_after_forward": False}
+    shard(model, mesh(**sizes), mp_policy=BF16, **options).set_reshard_after_backward(False)
+    counts = [1, 1, 3, 3]
+    for step in range(count := counts[dist.get_rank()]):
+        model.set_requires_gradient_sync(step == count - 1)
+        model(data(step=step)).backward()
+    for module in (model, *model.layers):
+        module.reshard()
+    for rank, count in enumerate(counts):
+        sum(single(data(rank, step).double()) / 4 for step in range(count)).backward()
+    assert_grads(model, single, 3e-2)
+
+
+def test_a_single_microbatch_travels_narrow_after_a_step_that_accumulated():
+    model, single = twins(Net())
+    accumulate(shard(model, mp_policy=BF16), single)
+    backward(model, single)
+    assert [each.wire for each in shardsync.explain(model).buckets[0].transfers] == ["bfloat16"]

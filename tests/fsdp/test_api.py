@@ -166,7 +166,8 @@ def test_bf16_gradients_take_a_quarter_of_stocks_bytes(hidden, transport):
         model = Net(layers=1, hidden=hidden)
         model.layers[0][2] = nn.Sequential(nn.Linear(hidden, 8), nn.Linear(8, 6))
         meter = ReductionMeter(shard(model, mesh(dp=4), reduce=reduce, mp_policy=BF16))
+        model(data()).backward()  # the ranks compare their plans in the first
         with meter.measuring(count=False):
             model(data()).backward()
         sent.append(meter.bytes)
-    assert sent[1] / sent[0] == pytest.approx(0.25, abs=0.003)
+    assert sent[1] / sent[0] == pytest.approx(0.25, abs=0.003), sent

@@ -205,3 +205,18 @@ def test_fully_shard_can_replace_torchs():
         assert fsdp.fully_shard.state(model) is stock.state(model) is not None
         steps(model, single)
     assert len(shardsync.explain(model).buckets) == 1
+
+
+@pytest.mark.parametrize("change", ["detach", "compare"])
+def test_a_parameter_that_is_frozen_meanwhile_is_reduced_once_thawed(change):
+    model, single = twins(Net())
+    model.out.bias.requires_grad_(False), single.out.bias.requires_grad_(False)
+    ddp = shardsync.attach(DDP(model, find_unused_parameters=True))
+    model.layers[0].requires_grad_(False)
+    if change == "detach":
+        shardsync.detach(ddp)
+    else:
+        shardsync.compare(ddp, lambda: ddp(data()).backward(), policies=[], repeats=1)
+    assert not model.layers[0][0].weight.requires_grad
+    model.layers[0].requires_grad_(True)
+    steps(ddp, single)

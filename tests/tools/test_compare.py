@@ -135,7 +135,7 @@ def test_a_wrong_reduction_shows_in_the_error_and_is_not_advised(kind):
     with mock.patch.object(Collective, "finish", lambda *args: finish(*args[:4], 1)):
         found = compare(model, lambda: model(data()).backward())
     assert found.rows[1].error == pytest.approx(1) and found.best is None
-    assert "not advised" in str(found)
+    assert "not advised" in str(found) and "as good" not in str(found)
 
 
 @ranks
@@ -218,3 +218,42 @@ def test_the_advice():
     with mock.patch.object(shardsync, "attach") as attach:
         exec(line, {"shardsync": shardsync, "model": model})
     attach.assert_called_once_with(model, reduce=NATIVE)
+
+
+class Cached(Net):
+    """As a table of positions is: a buffer that grows, and an attribute that gives its length."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("table", torch.ones(0, 1))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.ones(len(x), 1)
+        return super().forward(x * self.table)
+
+
+@ranks
+def test_a_cache_stays_in_step_with_its_attribute():
+    model, single = twins(Cached())
+    compare(shard(model), lambda: model(data()).backward())
+    assert (model.length, len(model.table)) == (0, 0)
+    steps(model, single)
+
+
+@ranks
+def test_a_ddp_backward_that_compare_has_interrupted_is_an_error():
+    model, single = twins(Net())
+    loss = (ddp := DDP(model))(data())
+    compare(ddp, lambda: ddp(data()).backward())
+    with pytest.raises(RuntimeError, match="between this backward and its forward"):
+        loss.backward()
+    steps(ddp, single)
+
+
+@ranks
+def test_a_step_that_bypasses_a_replicated_model_is_an_error():
+    model = shardsync.replicate(Net())
+    with pytest.raises(RuntimeError, match="never calls the replicated model"):
+        compare(model, lambda: model.forward(data()).backward())

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import shardsync
 from shardsync import ReducePolicy
-from tests.support.oracle import Net, data, shard, twins
+from tests.support.oracle import Net, assert_grads, data, shard, twins
 from tests.tools.test_attach import is_attached, steps
 
 pytestmark = pytest.mark.ranks
@@ -114,3 +114,14 @@ def test_enable_takes_only_a_policy():
     with pytest.raises(TypeError, match=r"shardsync\.disable\(\)"):
         shardsync.enable(None)
     shardsync.disable()
+
+
+def test_a_rank_that_joins_before_any_forward():
+    model, single = twins(Net())
+    with enabled(), (ddp := DDP(model)).join():
+        if dist.get_rank():
+            ddp(data()).backward()
+    sum(single(data(rank).double()) / 4 for rank in (1, 2, 3)).backward()
+    assert is_attached(ddp)
+    if dist.get_rank():
+        assert_grads(model, single)

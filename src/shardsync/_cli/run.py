@@ -2,7 +2,7 @@
 
 This process becomes `python SCRIPT`, so arguments, `__main__`, signals and the exit code are
 Python's own. `startup/sitecustomize.py` then enables shardsync in every Python that inherits the
-environment, once that imports torch.
+environment, once that starts a process group.
 """
 
 import argparse

@@ -72,7 +72,8 @@ class SharedMemory:
         if heard != {word}:
             raise RuntimeError(
                 f"shardsync: ranks {list(self._axis.ranks)} are reducing different buckets at the "
-                "same time. Every rank must run backward through the same modules, as often."
+                "same time. Every rank must run backward through the same modules, as often. "
+                "If only some ranks accumulate over microbatches, use algorithm='native'."
             )
 
     def _give_up(self, rank: int, error: BaseException) -> None:
@@ -80,7 +81,7 @@ class SharedMemory:
         if isinstance(error, TimeoutError):
             what = f"timed out after {self._timeout():g} s waiting for rank {rank}"
         elif isinstance(error, OSError):
-            what = f"lost its connection to rank {rank}, which has exited or failed"
+            what = f"lost its connection to rank {rank}, which has closed it or died"
         else:
             what = "was interrupted"
         self._failure = f"shardsync: a reduction over shared memory {what}. Restart the job."

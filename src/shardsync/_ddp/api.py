@@ -122,8 +122,8 @@ def _check_arguments(model: object, mesh: object, bucket_mb: object, buffers: ob
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError(
-            "model is wrapped in DistributedDataParallel. Call shardsync.attach(model), or "
-            "replicate the bare module instead."
+            "model is wrapped in DistributedDataParallel. Call shardsync.attach(model), which "
+            "registers shardsync.ddp_hook, or replicate the bare module instead."
         )
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(

@@ -91,7 +91,7 @@ def _begin(
     sums = []
     for (param, gradient), term, offset in zip(gradients.items(), terms, layout.offsets):
         sums.append(placed_like(gradient, buffer[0, offset : offset + term.numel()].view_as(term)))
-        param.fresh, param.kept = None, sums[-1]
+        param.fresh, param.kept, param.widened = None, sums[-1], True
     return _Row(layout, buffer, [*gradients], sums)
 
 

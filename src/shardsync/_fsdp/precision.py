@@ -44,13 +44,15 @@ class Precision:
         self, gradients: Sequence[torch.Tensor | None], accumulated: bool, axes: Sequence[Axis]
     ) -> Inputs:
         """The narrowest wire that loses nothing. Collective over `axes`, the first time."""
+        if self._narrow != self.reduce_dtype:
+            # Also if `accumulated`, since a rank of another replica may have had one microbatch.
+            declared = [param.unsharded_grad_dtype for param in self._params]
+            if undeclared := [index for index, dtype in enumerate(declared) if dtype is None]:
+                self._agree(undeclared, gradients, axes)
+        if None in self._reduced:
+            self._agree([i for i, d in enumerate(self._reduced) if d is None], gradients, axes)
         if accumulated or self._narrow == self.reduce_dtype:
-            if None in self._reduced:
-                self._agree([i for i, d in enumerate(self._reduced) if d is None], gradients, axes)
             return Inputs(self.reduce_dtype)
-        declared = [param.unsharded_grad_dtype for param in self._params]
-        if undeclared := [index for index, dtype in enumerate(declared) if dtype is None]:
-            self._agree(undeclared, gradients, axes)
         return self._holding([dtype or self._seen[index] for index, dtype in enumerate(declared)])
 
     def warn_of_rounding(self, gradients: Sequence[torch.Tensor | None], plan: BucketPlan) -> None:
@@ -90,6 +92,7 @@ class Precision:
             for index in indices
             if (gradient := gradients[index]) is not None
             and gradient.dtype != self._computed[index]
+            and not self._params[index].widened
         }
         self._seen.update((index, self._computed[index]) for index in indices)
         for index, dtype in union(axes, found):

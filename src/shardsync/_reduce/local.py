@@ -29,7 +29,7 @@ def unready(specs: Sequence[GradSpec], gradients: Sequence[torch.Tensor | None])
         for index, (spec, each) in enumerate(zip(specs, gradients))
         if type(each) is not torch.Tensor
         or each.layout is not torch.strided
-        or spec.placed or spec.order or each.is_conj() or each.is_neg()
+        or spec.placed or spec.order or each.is_conj() or each.is_neg() or not each.data_ptr()
     ]  # fmt: skip
 
 

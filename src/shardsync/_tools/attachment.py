@@ -122,6 +122,10 @@ def warn_of_unreduced(model: nn.Module) -> None:
     groups, wrappers = groups_of(*model.modules()), attached.wrappers_of(model)
     places = {place for group in groups for param in group.params() for place in param.places}
     covered = {id(p) for ddp in wrappers for p in reduced_by(ddp)}
+    for ddp in wrappers:
+        covered |= {
+            id(p) for n, p in ddp.module.named_parameters() if n in ddp.parameters_to_ignore
+        }
     covered |= {id(p) for reducer in ddp_reducers_of(model) for p in reducer.parameters()}
     names: Sequence[str] = [
         f"{prefix}.{name}".lstrip(".")

@@ -57,9 +57,10 @@ class Comparison:
         lines = table(header, [_cells(row) for row in self.rows])
         exact = self._quickest(narrow=False, rival=self.rows[0])
         narrow = self._quickest(narrow=True, rival=exact)
-        if exact.policy is None:
+        differing = any(map(self._differs, self.rows[1:]))
+        if exact.policy is None and not differing:
             lines += ["Stock is as good here: no exact policy is clearly quicker."]
-        else:
+        elif exact.policy is not None:
             lines += [f"For {exact.speed:.2f} times stock's speed, use:", _line(exact.policy)]
         if narrow.narrow and narrow.policy is not None:
             lines += [
@@ -68,11 +69,12 @@ class Comparison:
                 "Check the loss curve if you use:",
                 _line(narrow.policy),
             ]
-        if any(map(self._differs, self.rows[1:])):
+        if differing:
             lines += [
                 "Some gradients differ from stock's by more than rounding, so those policies are "
-                "not advised. Look for a step that reads new data each time, for gradients that "
-                "are not finite, and for mark_partial, which stock ignores."
+                "not advised. Look for a step that reads new data each time, or gradients that "
+                "are not finite. Stock itself is the one that is wrong if you use mark_partial, or "
+                "if FSDP2's ranks use different parameters."
             ]
         return "\n".join(lines)
 

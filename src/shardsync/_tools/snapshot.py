@@ -14,6 +14,7 @@ from .._torch.tensors import local_of
 class Snapshot:
     """Of `parameters`, their gradients, the buffers of `models` and the global generators.
 
+    Modules' plain attributes are kept too, since one may say what a cached buffer holds.
     Copies are kept on the CPU, so that they take nothing from a GPU.
     """
 
@@ -31,6 +32,12 @@ class Snapshot:
             for module in model.modules()
             for name, buffer in buffers_of(module).items()
         ]
+        self._attributes = {
+            module: (_plain_attributes(module), set(buffers_of(module)))
+            for model in models
+            for module in model.modules()
+            if not isinstance(module, nn.parallel.DistributedDataParallel | torch.jit.ScriptModule)
+        }
         modules = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
         self._generators = [(module.set_rng_state, module.get_rng_state()) for module in modules]
         self._generators += [
@@ -42,6 +49,10 @@ class Snapshot:
         """Put the buffers and the generators back, and leave no gradients."""
         for parameter, _ in self._gradients:
             parameter.grad = None
+        for module, (attributes, buffers) in self._attributes.items():
+            for name in {*_plain_attributes(module), *buffers_of(module)} - {*attributes, *buffers}:
+                delattr(module, name)
+            vars(module).update(attributes)
         for module, name, buffer, values in self._buffers:
             if getattr(module, name, None) is not buffer:
                 setattr(module, name, buffer)
@@ -59,6 +70,11 @@ class Snapshot:
             _put(*self._weights[name])
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, object]:
+    kinds = (type(None), int, float, str, tuple, torch.Tensor, torch.dtype, torch.device)
+    return {name: value for name, value in vars(module).items() if isinstance(value, kinds)}
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,7 @@ class _Switch:
 
     def __init__(self) -> None:
         self.policy: ReducePolicy | None = None
-        self.paused = False
+        self.paused = self.touched = False  # the latter: the script has set the switch itself
         self.on_use: Callable[[], object] = lambda: atexit.unregister(_warn_if_unused)
         self.stop_listening: Callable[[], None] = lambda: None
         self.rank = int(os.environ.get("RANK", 0))
@@ -103,19 +103,20 @@ def enable(reduce: Reduce = DEFAULT) -> None:
     if _switch.policy is None:
         _switch.stop_listening = first_forward.listen(_switch.take, _switch.give_way)
         atexit.register(_warn_if_unused)
-    _switch.policy = policy
+    _switch.policy, _switch.touched = policy, True
 
 
 def disable() -> None:
     """End `enable`. The models that it has taken stay attached until you `detach` them."""
     _switch.stop_listening()
-    _switch.policy = None
+    _switch.policy, _switch.touched = None, True
     atexit.unregister(_warn_if_unused)
 
 
 def enable_for_run(policy: ReducePolicy, on_use: Callable[[], object]) -> None:
     """For `shardsync run`, which warns at exit by itself, and for all of its processes."""
-    enable(policy)
+    if not _switch.touched:
+        enable(policy)
     _switch.on_use()
     _switch.on_use = on_use
 

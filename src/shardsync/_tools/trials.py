@@ -100,7 +100,7 @@ class Trials:
                     attached.attach(ddp, policy)
             for replica in replicated:
                 if policy is None:
-                    stack.callback(self._stock_for(replica))
+                    stack.push(self._stock_for(replica))
                 else:
                     hook_model(stand_in := replica.stand_in(policy))
                     stack.callback(unhook_model, stand_in)
@@ -127,7 +127,7 @@ class Trials:
             counts = {arrivals[id(parameter)] for parameter in found}
             self._finds_unused[replica] = True in union([replica.axis], {len(counts) > 1})
 
-    def _stock_for(self, replica: DDPReducer) -> Callable[[], None]:
+    def _stock_for(self, replica: DDPReducer) -> Callable[..., None]:
         _, bucket_bytes, buffers = replica.planner.options
         hooked = stock.HookedDDP(
             replica.model, replica.axis.group, bool(buffers),
@@ -136,9 +136,14 @@ class Trials:
         )  # fmt: skip
         attached.known.add(hooked.ddp)  # for `no_sync`
 
-        def remove() -> None:
+        def remove(error_type: object, *_: object) -> None:
             attached.known.discard(hooked.ddp)
             hooked.remove()
+            if error_type is None and not hooked.called:
+                raise RuntimeError(
+                    "step never calls the replicated model itself, so stock DDP would reduce "
+                    "nothing. Call model(...), and not its forward or its submodules."
+                )
 
         return remove
 
@@ -160,6 +165,11 @@ def _put_back(ddp: DistributedDataParallel, state: object, syncs_buffers: bool) 
     ddp.require_forward_param_sync = syncs_buffers
     if state is not None:
         ddp.register_comm_hook(state, ddp_hook)
+    stock.forbid_backward(
+        ddp,
+        "shardsync.compare was called between this backward and its forward, so DDP cannot reduce "
+        "it. Run the forward again, and call compare between two steps.",
+    )
 
 
 def parts_of(models: Sequence[nn.Module]) -> Parts:

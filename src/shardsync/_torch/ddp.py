@@ -1,13 +1,16 @@
 """Stock DistributedDataParallel: its communication hook, and its reducer in C++."""
 
+import contextlib
 import gc
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.hooks import unserializable_hook
 
 from .modules import children_of
 
@@ -55,18 +58,21 @@ def why_no_hook(ddp: DDP) -> str:
 
 
 def reduced_by(ddp: DDP) -> list[torch.Tensor]:
-    """The parameters that were trainable at wrapping, and those that it was told to leave alone."""
-    named = list(ddp.module.named_parameters())
-    others = [p for name, p in named if name in ddp.parameters_to_ignore]
-    known = [p for p in ddp._module_parameters if p.requires_grad]
-    if len(known) == len(ddp._build_params_for_reducer()[0]) == _count(ddp):
-        return [*known, *others]
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()  # costs memory, so only after a change
-    return [*(p for bucket in buckets for p in bucket.parameters()), *others]
-
-
-def _count(ddp: DDP) -> int:
-    return ddp._get_ddp_logging_data()["num_parameter_tensors"]
+    """The parameters that were trainable at wrapping. Freezing and thawing do not change that."""
+    known, count = ddp._module_parameters, ddp._get_ddp_logging_data()["num_parameter_tensors"]
+    if len(known) == count:
+        return list(known)
+    try:
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError:  # a sparse or lazily allocated bucket has no tensor yet
+        trainable = [parameter for parameter in known if parameter.requires_grad]
+        if len(trainable) != count:
+            raise RuntimeError(
+                "parameters were frozen or thawed after wrapping in DDP, which cannot yet say "
+                "which it reduces. Run a backward first."
+            ) from None
+        return trainable
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
 
 def may_be_accumulating(ddp: DDP) -> bool:
@@ -80,14 +86,18 @@ def renew_reducer(ddp: DDP, finish_backward: bool) -> None:
 
     With `finish_backward` the old one stays until the next forward, for a backward that is due.
     """
-    old = ddp.reducer
+    old, reduced = ddp.reducer, set(map(id, reduced_by(ddp)))
     if finish_backward:
-        _Retirement(old, ddp)
+        _AtNextForward(ddp, old._remove_autograd_hooks)
     else:
         old._remove_autograd_hooks()
-    parameters, sparse = ddp._build_params_for_reducer()
-    names = ddp._build_debug_param_to_name_mapping(parameters)
-    ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    with contextlib.ExitStack() as stack:
+        for parameter in ddp.module.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(id(parameter) in reduced)
+        parameters, sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
     ddp._comm_hooks, ddp._has_rebuilt_buckets = [], False
     if vars(ddp).get("_require_manual_backward_finalization"):
         ddp.require_manual_backward_finalization = True  # type: ignore[misc]
@@ -101,19 +111,38 @@ def abandon_backward(ddp: DDP) -> None:
     ddp.reducer._reset_state()
 
 
-class _Retirement:
-    """A forward pre-hook that lets a replaced reducer go. In a copy of the model it has none."""
+def forbid_backward(ddp: DDP, reason: str) -> None:
+    """Until the next forward. A renewed reducer would let such a backward pass unreduced."""
 
-    def __init__(self, reducer: Any = None, ddp: DDP | None = None) -> None:
-        self._reducer, self._handle = reducer, ddp and ddp.register_forward_pre_hook(self)
+    @unserializable_hook
+    def refuse(_: torch.Tensor) -> None:
+        raise RuntimeError(reason)
 
+    hooks = contextlib.ExitStack()
+    for parameter in ddp._module_parameters:
+        if parameter.requires_grad:
+            hooks.callback(parameter.register_hook(refuse).remove)
+    # On both, since either may be called alone. A scripted module takes no hooks.
+    for module in (ddp, ddp.module):
+        if not isinstance(module, torch.jit.ScriptModule):
+            _AtNextForward(module, hooks.close)
+
+
+class _AtNextForward:
+    """A forward pre-hook that calls `action` once. In a copy of the module it does nothing."""
+
+    def __init__(self, module: nn.Module | None = None, action: Callable[[], object] = int) -> None:
+        self._action = action
+        self._handle = None if module is None else module.register_forward_pre_hook(self)
+
+    @torch.compiler.disable
     def __call__(self, module: nn.Module, args: object) -> None:
-        if self._handle:
-            self._reducer._remove_autograd_hooks()
+        if self._handle is not None:
+            self._action()
             self._handle.remove()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Retirement, ()
+        return _AtNextForward, ()
 
 
 class HookedDDP:
@@ -125,10 +154,15 @@ class HookedDDP:
         renamed = "forward_sync_buffers" in inspect.signature(DDP).parameters
         options["forward_sync_buffers" if renamed else "broadcast_buffers"] = buffers
         self.ddp = DDP(model, process_group=group, init_sync=False, **options)
+        self.called = False
         self._handles = [
-            model.register_forward_pre_hook(lambda *_: self.ddp._pre_forward() and None),
+            model.register_forward_pre_hook(self._before_forward),
             model.register_forward_hook(lambda _, __, output: self.ddp._post_forward(output)),
         ]
+
+    def _before_forward(self, *_: object) -> None:
+        self.called = True
+        self.ddp._pre_forward()
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -41,7 +41,7 @@ def listen(
         if state._is_root:
             notice(state._modules[0])
 
-    def pre_forward(stock: Callable[..., Any], ddp: DDP, /, *args: Any, **kwargs: Any) -> Any:
+    def before_use(stock: Callable[..., Any], ddp: DDP, /, *args: Any, **kwargs: Any) -> Any:
         notice(ddp)
         return stock(ddp, *args, **kwargs)
 
@@ -50,6 +50,7 @@ def listen(
         stock(ddp, state, hook)
 
     replace(FSDPState, "_lazy_init", lazy_init)
-    replace(DDP, "_pre_forward", pre_forward)
+    replace(DDP, "_pre_forward", before_use)
+    replace(DDP, "join_hook", before_use)  # a rank without data joins before any forward
     replace(DDP, "register_comm_hook", register)
     return undo.close

@@ -37,6 +37,7 @@ class ShardedParam:
         self.padded_shape: torch.Size = inner.padded_sharded_param_size
         self.offloaded: bool = inner.offload_to_cpu
         self.pinned: bool = inner.pin_memory
+        self.widened = False  # its gradient has been cast for a sum, and so came in another dtype
         self.placed = None
         if inner.is_dtensor:
             spec = getattr(inner, "_unsharded_dtensor_spec", None) or inner._tp_spec

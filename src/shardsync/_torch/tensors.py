@@ -51,6 +51,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
             return dense
     if tensor.layout is not torch.strided:
         return tensor.to_dense()
+    if tensor._is_zerotensor():  # it has no memory at all
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
@@ -59,7 +61,7 @@ def owns_memory(tensor: torch.Tensor | None) -> bool:
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr())
         # The storage's Python object counts as a user too.
         and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
     )

@@ -1,11 +1,13 @@
 """Python imports this at start-up in every process under `shardsync run`, which see.
 
-Most such processes never train, and a script may set variables before it imports torch. So this
-imports nothing of weight, and enables shardsync only once the process has imported torch.
+Most such processes never train, and a script may set variables that torch's compiler reads when
+it is imported. So this imports nothing of weight, and enables shardsync only once the process calls
+`init_process_group`.
 """
 
 import atexit
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -16,15 +18,15 @@ from typing import Any
 
 
 class _AfterTorch:
-    """An import hook. shardsync imports torch too, so it waits for the outermost import to end."""
+    """An import hook that wraps `init_process_group` before any script can import that name."""
 
     def __init__(self, settings: "dict[str, Any]") -> None:
-        self._settings, self._depth, self._searching = settings, 0, False
+        self._settings, self._searching, self._started = settings, False, False
 
     def find_spec(
         self, name: str, path: object = None, target: object = None
     ) -> "ModuleSpec | None":
-        if name not in ("torch", "shardsync", "shardsync_kernels") or self._searching:
+        if name != "torch" or self._searching:
             return None
         self._searching = True
         try:
@@ -32,18 +34,27 @@ class _AfterTorch:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self._import(execute, module)  # type: ignore[method-assign]
+            spec.loader.exec_module = functools.partial(self._import, spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
-    def _import(self, execute: Any, module: ModuleType) -> None:
-        self._depth += 1
-        try:
-            execute(module)
-        finally:
-            self._depth -= 1
-        if self._depth == 0 and self in sys.meta_path:
-            sys.meta_path.remove(self)
+    def _import(self, execute: Any, torch: ModuleType) -> None:
+        execute(torch)
+        if not torch.distributed.is_available():
+            return
+        stock = torch.distributed.init_process_group
+
+        @functools.wraps(stock)
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            self._enable()
+            return stock(*args, **kwargs)
+
+        for name, module in list(sys.modules.items()):
+            if name.startswith("torch.distributed") and vars(module).get(stock.__name__) is stock:
+                setattr(module, stock.__name__, init_process_group)
+
+    def _enable(self) -> None:
+        if not self._started:
+            self._started = True
             try:
                 run = importlib.import_module("shardsync._cli.run")
                 run.start(self._settings["policy"], self._settings["receipt"])
