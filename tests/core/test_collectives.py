@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardsync import ReducePolicy
 from shardsync._comm.algorithms import Collective, Resources
-from shardsync._comm.transport import BufferPool, GroupTransport, GroupTransport
+from shardsync._comm.transport import BufferPool, GroupTransport
 from shardsync._demo.meters import Collectives, bytes_written
 from shardsync._plan import topology
 from shardsync._plan.agreement import agree
