@@ -34,7 +34,8 @@ def peak_bytes(device: torch.device) -> int | None:
     """The most that was in use since `reset_peak`, or None on a CPU that does not run Linux.
 
     On a GPU that is torch's allocations and all that is outside its allocator, such as NCCL's
-    buffers. On the CPU it is resident memory, with this rank's share of what ranks share.
+    buffers. On the CPU it is resident memory, with this rank's share of what ranks share. Mapped
+    files are left out, since the kernel pages torch's own code in and out as it likes.
     """
     if device.type != "cpu":
         module = torch.get_device_module(device)
@@ -42,9 +43,8 @@ def peak_bytes(device: torch.device) -> int | None:
         return module.max_memory_allocated() + total - free - module.memory_reserved()
     if not os.access(_PROC / "clear_refs", os.W_OK):
         return None
-    return (
-        _read("status", "VmHWM") - _read("status", "RssShmem") + _read("smaps_rollup", "Pss_Shmem")
-    )
+    private = _read("status", "VmHWM") - _read("status", "(?:RssShmem|RssFile)")
+    return private + _read("smaps_rollup", "Pss_Shmem")
 
 
 def _read(file: str, field: str) -> int:
