@@ -40,7 +40,7 @@ from tests.support.oracle import (
 from tests.support.pool import mesh
 from tests.support.streams import StreamCheck, no_host_synchronisation
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 EACH_FRONT_END = pytest.mark.parametrize("how", FRONT_ENDS)
 
 

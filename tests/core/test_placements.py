@@ -76,6 +76,7 @@ def test_every_pair_on_one_axis(how, shape, dp, tp):
 
 
 @pytest.mark.parametrize("shape", [(8, 4), (7, 5)], ids=["even", "uneven"])
+@pytest.mark.slow
 def test_every_pair_on_two_axes(shape):
     on = mesh(dp=1, ep=2, tp=2)
     gradients = itertools.product((SUM, AVG, R, S0, S1), repeat=2)

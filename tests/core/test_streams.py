@@ -18,7 +18,7 @@ from tests.support.oracle import BF16, FRONT_ENDS, Experts, Net, data, hosts, pa
 from tests.support.pool import mesh
 from tests.support.streams import StreamCheck, no_host_synchronisation
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
 
 class Partials(nn.Module):

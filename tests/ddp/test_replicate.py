@@ -194,6 +194,7 @@ def test_autocast_with_a_gradient_scaler():
     assert_grads(model, single, 4e-3)
 
 
+@pytest.mark.slow
 def test_torch_compile():
     model, single = twins(Net())
     compiled = torch.compile(replicate(model, bucket_mb=TINY), backend="aot_eager", fullgraph=True)

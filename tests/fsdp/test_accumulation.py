@@ -150,6 +150,7 @@ def test_hsdp(layout, holds_all_reduce):
 
 @MODES
 @pytest.mark.parametrize("layout", ["aaaa", "abab", "aabb"])
+@pytest.mark.slow
 def test_a_transformer_with_sequence_parallelism(mode, layout):
     on, config = mesh(dp=2, tp=2), llama.Config(width=32, hidden=44, layers=1)
     model, single = twins(llama.Transformer(config))

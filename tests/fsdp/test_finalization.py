@@ -37,6 +37,7 @@ def finalize(model, async_op):
 @pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("sync", [False, True])
 @pytest.mark.parametrize("sizes", [{"dp": 4}, {"r": 2, "s": 2}], ids=str)
+@pytest.mark.slow
 def test_reductions_come_when_stocks_do(sizes, sync, async_op):
     counts = []
     for reduce in (None, shardsync):

@@ -154,6 +154,7 @@ def test_three_ranks_get_their_shards_of_the_mean(path, dtype):
 
 
 @pytest.mark.parametrize("cap", [1024, 128])
+@pytest.mark.slow
 def test_hundreds_of_tensors(path, cap, monkeypatch):
     if path.kernels.name == "triton":
         monkeypatch.setattr("shardsync_kernels.triton_ops.launch.tuning.tensors", cap)

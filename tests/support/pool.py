@@ -1,7 +1,6 @@
 """Four processes that stay alive across tests, since starting them costs seconds."""
 
 import faulthandler
-import functools
 import gc
 import logging
 import multiprocessing
@@ -22,10 +21,15 @@ COLLECTIVE_TIMEOUT = timedelta(seconds=30)
 TEST_TIMEOUT = 90
 
 
-@functools.cache
+_meshes = {}
+
+
 def mesh(device="cpu", **sizes):
     """`mesh(dp=2, tp=2)`, made once for as long as the process group lives."""
-    return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    key = (device, *sizes.items())
+    if key not in _meshes:
+        _meshes[key] = init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return _meshes[key]
 
 
 class Pool:
@@ -90,6 +94,7 @@ class Pool:
 
 def _serve(rank, pipe):
     from shardsync._demo import ranks
+    from shardsync._torch import capture
 
     faulthandler.enable()
     ranks.use_loopback()
@@ -101,7 +106,6 @@ def _serve(rank, pipe):
         faulthandler.dump_traceback_later(TEST_TIMEOUT - 5)  # show where a rank hangs
         try:
             if path != joined:
-                mesh.cache_clear()
                 _forget_meshes()
                 if dist.is_initialized():
                     dist.destroy_process_group()
@@ -117,6 +121,9 @@ def _serve(rank, pipe):
         except BaseException:
             pipe.send(("failed", traceback.format_exc()))
         faulthandler.cancel_dump_traceback_later()
+        capture._kept.clear()  # no graph outlives its test, and these hold groups
+        gc.collect()
+        gc.freeze()  # a walk over all of torch's objects takes longer than most tests
 
 
 def _forget_meshes():
@@ -124,4 +131,6 @@ def _forget_meshes():
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     _clear_sharding_prop_cache()
+    while _meshes:  # other caches keep a mesh, and each of its groups has a thread that polls
+        _meshes.popitem()[1]._pg_registry.clear()
     gc.collect()

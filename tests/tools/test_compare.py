@@ -91,6 +91,7 @@ def test_the_rows_and_what_is_left(kind):
 @ranks
 @KINDS
 @pytest.mark.parametrize("fails_at", [None, 1, 5, 9])
+@pytest.mark.slow
 def test_training_goes_on_afterwards_even_if_the_step_raises(kind, fails_at):
     model, single = twins(Net())
     model, calls = BUILDERS[kind](model), []

@@ -38,6 +38,7 @@ def assert_same_parameters(a, b):
 @pytest.mark.parametrize("how", FRONT_ENDS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.slow
 def test_stepping_in_backward_equals_stepping_after_it(how, name, channels_last):
     kind, options = OPTIMIZERS[name]
     layout = torch.channels_last if channels_last else torch.contiguous_format
