@@ -61,7 +61,8 @@ def inspect(kernel):
             "wide_loads": r"ld\.global\.(?:v4\.b32|v2\.b64|v8\.b32)",
             "wide_stores": r"st\.global\.(?:v4\.b32|v2\.b64|v8\.b32)",
             "short_accesses": r"(?:ld|st)\.global\.b16",
-            "native_bf16": r"cvt\.rn\.bf16",
+            # LLVM may add two bf16 values without widening them, which rounds to the same bits.
+            "native_bf16": r"(?:cvt|add|fma)\.rn\.bf16",
             "inexact": r"div\.(?:full|approx)|fma\.rn\.f32",
         }
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
