@@ -49,8 +49,9 @@ class _AfterTorch:
             return stock(*args, **kwargs)
 
         for name, module in list(sys.modules.items()):
-            if name.startswith("torch.distributed") and vars(module).get(stock.__name__) is stock:
-                setattr(module, stock.__name__, init_process_group)
+            names = getattr(module, "__dict__", {}) if name.startswith("torch.distributed") else {}
+            if names.get("init_process_group") is stock:
+                names["init_process_group"] = init_process_group
 
     def _enable(self) -> None:
         if not self._started:
