@@ -259,7 +259,10 @@ def test_segments_have_no_name_and_go_with_their_model(how):
         model(data()).backward()
     assert segments() == before + 2 * 4
     del model
-    gc.collect(), gc.collect()
+    deadline = time.monotonic() + 5  # the worker thread may still be leaving the last bucket
+    while segments() != before and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.01)
     assert segments() == before
 
 
