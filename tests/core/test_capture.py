@@ -163,7 +163,7 @@ def test_a_replay_and_an_eager_step_may_meet_in_peer_memory(how):
         backward(model, single)
         pool = reducers_of(model, "")[0].buckets()[0][0].resources.pool
         eager = step()
-        assert eager[-1] < 0 <= min(eager[:-1])
+        assert eager[-1] < 0 <= min(eager[:-1]), eager
         with capturing() if dist.get_rank() % 2 else contextlib.nullcontext():
             assert step() == step() == eager
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .._comm import peer
 from .._comm.streams import CommStream, InFlight
 from .._comm.transport import BufferPool
 from .._plan.axis import ModelAxes
@@ -19,7 +20,7 @@ class RootState:
         self.backward = BackwardPass(self._end_backward)
         self.at_end: dict[Callable[[], None], None] = {}  # of this backward, in order
         self.passes = self.last_reducing_pass = 0
-        self.create_graph = False
+        self.create_graph = self._ends_step = False
         self._reducing: list[ParamGroup] = []  # the groups of the module that reduced last
 
     @staticmethod
@@ -52,11 +53,27 @@ class RootState:
             self.results.release(keep=buffers)
         self._reducing.append(group)
 
+    def wait(self) -> None:
+        """Wait for every reduction so far, and end peer memory's step.
+
+        Inside backward the step ends with the pass. One group may be finalized before another has
+        reduced, and a barrier between the two would come on some ranks only.
+        """
+        self.inputs.release()
+        self.results.release()
+        if self.backward.running:
+            self._ends_step = True
+        else:
+            peer.end_step(self.pool)
+
     def forget_backward(self) -> None:
         self.at_end.clear()
-        self.create_graph = False
+        self.create_graph = self._ends_step = False
 
     def _end_backward(self) -> None:
         for callback in list(self.at_end):
             callback()
+        if self._ends_step:
+            self.wait()
+            peer.end_step(self.pool)
         self.forget_backward()

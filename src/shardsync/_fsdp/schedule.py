@@ -108,9 +108,7 @@ class Schedule:
     def wait(self) -> None:
         """Make `.grad` safe to read on the compute stream, or if offloaded on the host."""
         self.resolve_unused()
-        self._root.inputs.release()
-        self._root.results.release()
-        self.bucket.resources.end_step()
+        self._root.wait()
         if self._offloading and self._done is not None:
             self._done.synchronize()
         self._offloading = False

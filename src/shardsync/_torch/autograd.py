@@ -83,6 +83,11 @@ class BackwardPass:
         return self._callback is not None and (self._callback() is None or not in_backward())
 
     @property
+    def running(self) -> bool:
+        """Whether a pass was entered, and `on_end` is still to return."""
+        return self._callback is not None and not self.failed
+
+    @property
     def ending(self) -> bool:
         """Whether this thread's backward has ended, and `on_end` is about to be called."""
         callback = None if self._callback is None else self._callback()
