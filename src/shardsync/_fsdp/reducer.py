@@ -54,7 +54,7 @@ class FSDPReducer(Reducer):
         self._calls: list[weakref.ref[Node]] = []  # forward calls whose backward is still to come
         self._first_node, self._output_type = 0, "unknown"  # of the last forward
         self._watched_pass = -1
-        self._input_pass = False  # of a pipeline stage, whose weight pass is still to come
+        self.stage_pass = ""  # while a pipeline stage runs backward: "input", "weight" or "full"
         if previous is not None:
             self.writer, self.state = previous.writer, previous.state
             self._accumulated = previous._accumulated
@@ -124,7 +124,7 @@ class FSDPReducer(Reducer):
             self.move_to(State.IDLE)
             # With nothing to scatter, holding back the all-reduce is plain accumulation.
             syncs = settings.reduce and (settings.all_reduce or not self._planner.only_replicated)
-            if not (syncs or (self._planner.accumulates and not self._input_pass)):
+            if not (syncs or (self._planner.accumulates and self.stage_pass != "input")):
                 if entered or self._holds_gradients():
                     self._accumulate()
             elif entered or self._owes_reduction(settings):
@@ -150,11 +150,11 @@ class FSDPReducer(Reducer):
                 "resharded since its forward, so torch would compute no gradient for its weights. "
                 "Pass reshard_after_forward=False for every module of the stage."
             )
-        self._input_pass = kind == "input"
+        self.stage_pass = kind
         try:
             yield
         finally:
-            self._input_pass = False
+            self.stage_pass = ""
         if kind == "weight" and self.group.hooks is self and self._planner.accumulates:
             self._accumulated = self._trainable()  # that pass runs no hook, and casts by itself
             with torch.no_grad(), untyped():

@@ -58,6 +58,8 @@ def groups_of(*modules: nn.Module) -> list["ParamGroup"]:
 class GroupHooks(Protocol):
     """What an installed group calls, in the order of a step."""
 
+    stage_pass: str
+
     def before_forward(self) -> None: ...
     def note_inputs(self, inputs: object) -> None: ...
     def hidden_outputs(self, output: object) -> list[torch.Tensor]: ...
@@ -257,7 +259,9 @@ class ParamGroup:
 
         def set_unsharded_grad_dtypes(*args: Any, **kwargs: Any) -> None:
             # As for a backward that syncs: shardsync casts a whole group's gradients at once.
-            syncs, inner.reduce_grads = inner.reduce_grads, True
+            # Not in a pipeline's weight pass, which assigns `.grad` after the dtype is restored.
+            syncs = inner.reduce_grads
+            inner.reduce_grads = syncs or reducer.stage_pass != "weight"
             stock._set_unsharded_grad_dtypes(inner, *args, **kwargs)
             inner.reduce_grads = syncs
 
