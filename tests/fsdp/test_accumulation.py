@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 from unittest import mock
 
 import pytest
@@ -80,6 +81,7 @@ def test_sums_are_in_fp32(mode, layout, kernels):
 
 
 def live_bytes():
+    time.sleep(0.2)  # gloo's thread drops a collective's tensors a moment after it has ended
     gc.collect()
     plain = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_cpu]
     storages = [each.untyped_storage() for each in plain if each.layout is torch.strided]
