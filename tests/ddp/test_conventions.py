@@ -1,6 +1,7 @@
 """`replicate` follows DDP's conventions, and stays right beside another wrapper."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -106,13 +107,16 @@ def test_join(divide_by_all, zero):
 
 @pytest.mark.parametrize("divide_by_all", [True, False])
 @pytest.mark.parametrize("options", [{}, {"static_graph": True}], ids=str)
-def test_ddps_own_join_with_ddp_hook(divide_by_all, options):
+@pytest.mark.parametrize("freezes_gc", [False, True])
+def test_ddps_own_join_with_ddp_hook(divide_by_all, options, freezes_gc):
     steps, found = [2, 5, 3, 5][dist.get_rank()], []
     for hooked in (False, True):
         model = DistributedDataParallel(Net(), **options if hooked else {})
         if hooked:
             model.register_comm_hook(shardsync.HookState(None), shardsync.ddp_hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if freezes_gc:  # as trainers do once the model is built
+            gc.freeze()
         with model.join(divide_by_initial_world_size=divide_by_all):
             for step in range(steps):
                 model(data(step=step)).backward()

@@ -1,5 +1,6 @@
 """`mark_partial`, `check_replicas` and `find_nonfinite`."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -180,6 +181,7 @@ def test_marking_parameters_one_by_one_takes_linear_work():
     def lookups(count):
         model = nn.ModuleList(Handover(torch.zeros(1)) for _ in range(count))
         first, *rest = model.parameters()
+        gc.freeze()  # which must not hide the parameters' modules
         mark_partial(first, mesh(tp=1))
         with mock.patch.object(marks, "parameters_of", wraps=marks.parameters_of) as looked:
             for parameter in rest:

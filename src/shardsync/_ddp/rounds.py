@@ -5,7 +5,6 @@ thing that a rank starts by itself. It asks for anything else in the header, and
 that together: drop the round, raise, plan anew, send what was left behind, or go round again.
 """
 
-import gc
 import warnings
 from collections.abc import Sequence, Set
 
@@ -16,6 +15,7 @@ from .._comm.streams import CommStream
 from .._plan.agreement import union
 from .._reduce.writer import GradWriter
 from .._torch import capture
+from .._torch.heap import instances
 from .._torch.tensors import local_of
 from .backward import BackwardState, Results, RoundContext
 from .buffers import BufferSync
@@ -221,8 +221,6 @@ class Rounds:
 
 def _is_optimized(ids: Set[int]) -> bool:
     """Whether this process has an optimiser for any of the parameters with these `id`s. Slow."""
-    optimizers = [
-        each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
-    ]
-    groups = [group for each in optimizers for group in getattr(each, "param_groups", ())]
+    optimizers = instances(torch.optim.Optimizer)
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     return any(id(parameter) in ids for group in groups for parameter in group["params"])

@@ -4,12 +4,12 @@ A mark is kept on the module that owns the parameter, by name. Sharding and `to_
 parameters, but never modules.
 """
 
-import gc
 import weakref
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._torch.heap import instances
 from .._torch.modules import parameters_of
 
 _ATTRIBUTE = "_shardsync_partial"
@@ -71,7 +71,7 @@ def _owners(parameter: nn.Parameter) -> list[tuple[nn.Module, str]]:
     if found := search():
         return found
     _index.clear()
-    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+    for module in instances(nn.Module):
         for name, each in parameters_of(module).items():
             _index.setdefault(id(each), []).append((weakref.ref(module), name))
     return search()

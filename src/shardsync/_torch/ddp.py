@@ -1,7 +1,6 @@
 """Stock DistributedDataParallel: its communication hook, and its reducer in C++."""
 
 import contextlib
-import gc
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.hooks import unserializable_hook
 
+from .heap import instances
 from .modules import children_of
 
 
@@ -20,18 +20,14 @@ def running_ddp() -> DDP | None:
     return DDP._active_ddp_module
 
 
-def _wrappers() -> list[DDP]:
-    return [each for each in gc.get_objects() if issubclass(type(each), DDP)]
-
-
 def ddp_around(model: nn.Module) -> DDP | None:
     """The wrapper of `model`, if it has one. Slow."""
-    return next((ddp for ddp in _wrappers() if children_of(ddp).get("module") is model), None)
+    return next((ddp for ddp in instances(DDP) if children_of(ddp).get("module") is model), None)
 
 
 def ddp_with_hook_state(state: object) -> DDP | None:
     """The wrapper whose communication hook has `state`. Slow, but a hook is not told."""
-    hooked = ((ddp, each) for ddp in _wrappers() for _, each in vars(ddp).get("_comm_hooks", ()))
+    hooked = ((ddp, each) for ddp in instances(DDP) for _, each in vars(ddp).get("_comm_hooks", ()))
     return next((ddp for ddp, each in hooked if each is state), None)
 
 
