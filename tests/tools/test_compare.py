@@ -141,15 +141,17 @@ def test_a_wrong_reduction_shows_in_the_error_and_is_not_advised(kind):
 
 @ranks
 def test_memory_outside_torchs_allocator_counts():
-    model = shard(Net())
+    model, size = shard(Net()), 512 * 2**20  # far above what a long-lived rank's heap drifts by
 
     def step():
-        held = numpy.ones(64 * 2**20 * is_attached(model), numpy.uint8)
+        held = numpy.ones(size * is_attached(model), numpy.uint8)
         model(data()).backward()
         del held
 
+    compare(model, lambda: model(data()).backward())  # loads the kernels, which takes memory too
     stock_row, row = compare(model, step).rows
-    assert row.peak_bytes - stock_row.peak_bytes == pytest.approx(64 * 2**20, rel=0.2)
+    more = row.peak_bytes - stock_row.peak_bytes
+    assert more == pytest.approx(size, rel=0.2), more
 
 
 @ranks
