@@ -157,6 +157,19 @@ def test_a_backward_on_one_rank_alone_raises_everywhere_by_the_next_step(at):
     assert steps == at + (dist.get_rank() != 1)
 
 
+def test_a_backward_on_one_rank_alone_raises_also_if_steps_move_no_weight():
+    model = replicate(Net())
+    optimizer, steps = torch.optim.SGD(model.parameters(), lr=0), 0
+    with pytest.raises(RuntimeError, match=r"shardsync\.no_sync"):
+        for step in range(4):
+            if (dist.get_rank(), step) == (1, 1):
+                model(data()).backward()
+            model(data(step=step)).backward()
+            optimizer.step()
+            steps += 1
+    assert steps == 1 + (dist.get_rank() != 1)
+
+
 def test_one_rank_alone_may_have_the_optimiser():
     model, single = replicated(Net())
     optimizer = None if dist.get_rank() else torch.optim.SGD(model.parameters(), lr=0)

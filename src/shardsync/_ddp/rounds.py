@@ -7,6 +7,7 @@ that together: drop the round, raise, plan anew, send what was left behind, or g
 
 import warnings
 from collections.abc import Sequence, Set
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,6 +42,7 @@ class Rounds:
         self.count = 0
         self.watched: list[tuple[Sequence[nn.Parameter], torch.Tensor]] = []
         self.stepped: bool | None = None  # since the last round. None says nothing to the peers
+        self._has_stepped = False  # between any two rounds
         self.expected: dict[int, int] = {}  # for gradients that arrive more than once a backward
         self._has_optimizer = True  # as far as is known
         self._doubts = 0  # for how many more rounds the ranks compare their weights
@@ -131,9 +133,13 @@ class Rounds:
                 "shardsync: the ranks differ. Modules or parameters were added or replaced on some "
                 "ranks only. Change the model alike on all, and call shardsync.replicate again."
             )
+        self._has_stepped |= own.stepped
+        inert = False  # this rank has missed a step, and its weights could not show that
         if header.stepped and header.not_stepped:
             if own.not_stepped:
-                self._has_optimizer = _is_optimized(self.planner.registry.index.keys())
+                group = _param_group_with(self.planner.registry.index.keys())
+                self._has_optimizer = group is not None
+                inert = self._has_stepped and group is not None and bool(group.get("lr") == 0)
             if True in union(self.planner.axes, {own.not_stepped and self._has_optimizer}):
                 self._doubts = 3  # since a first step at a learning rate of 0 changes nothing
         if not self._doubts or self.join is not None or capture.capturing():
@@ -143,7 +149,7 @@ class Rounds:
         weights = [local_of(p).detach().real for p in self.planner.registry.parameters]
         sums = [each.sum(dtype=torch.float64).item() for each in weights]
         differ = len(union([self.planner.axis], {repr(sums)})) > 1
-        if True in union(self.planner.axes, {differ}):
+        if True in union(self.planner.axes, {differ or inert}):
             self._doubts = 0
             raise RuntimeError(
                 "shardsync: some ranks have stepped the optimiser since their last backward and "
@@ -219,8 +225,8 @@ class Rounds:
         buckets.dense[-1].bucket.resources.end_step()
 
 
-def _is_optimized(ids: Set[int]) -> bool:
-    """Whether this process has an optimiser for any of the parameters with these `id`s. Slow."""
+def _param_group_with(ids: Set[int]) -> dict[str, Any] | None:
+    """An optimiser's group with any of the parameters with these `id`s, if there is one. Slow."""
     optimizers = instances(torch.optim.Optimizer)
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    return any(id(parameter) in ids for group in groups for parameter in group["params"])
+    return next((group for group in groups if not ids.isdisjoint(map(id, group["params"]))), None)
