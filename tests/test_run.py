@@ -42,7 +42,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("module", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("module", [False, True])
 @pytest.mark.slow
 def test_the_script_runs_as_python_would_run_it(module, tmp_path):
     (tmp_path / "my script.py").write_text(REPORT)
