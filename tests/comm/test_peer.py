@@ -27,7 +27,7 @@ from shardsync._plan.axis import Axis
 from shardsync._torch import c10d, symmetric
 from shardsync._torch.tensors import local_of
 from shardsync_kernels import Slot
-from tests.core.test_collectives import CPU, KINDS, LARGE, SMALL, WORLDS, Case
+from tests.comm.test_collectives import CPU, KINDS, LARGE, SMALL, WORLDS, Case
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import (
