@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import shardsync
 from shardsync import ReducePolicy
+from tests.support.attachment import is_attached, steps
 from tests.support.oracle import (
     WIDTH,
     Experts,
@@ -38,22 +39,6 @@ class Framework(nn.Module):
 
     def forward(self, *args):
         return self._forward_module(*args)
-
-
-def is_attached(model):
-    try:
-        shardsync.explain(model)
-    except ValueError:
-        return False
-    return True
-
-
-def steps(model, single, count=2, tolerance=1e-5):
-    for step in range(count):
-        model.zero_grad()
-        single.zero_grad()
-        backward(model, single, step)
-        assert_grads(model, single, tolerance)
 
 
 @pytest.mark.parametrize("given", ["wrapper", "framework", "module"])
@@ -143,6 +128,7 @@ def test_a_copy_of_an_attached_ddp_is_stock_and_can_be_attached():
         assert shardsync.explain(other).buckets
 
 
+@pytest.mark.slow
 def test_what_attach_refuses():
     hooked = DDP(Net())
     hooked.register_comm_hook(None, allreduce_hook)
@@ -159,6 +145,7 @@ def test_what_attach_refuses():
         shardsync.step_in_backward(shardsync.attach(DDP(Net())), torch.optim.SGD, lr=1)
 
 
+@pytest.mark.slow
 def test_detach_undoes_replicate():
     model, single = twins(Net())
     steps(shardsync.replicate(model), single)
@@ -175,6 +162,7 @@ def test_detach_undoes_replicate():
         steps(DDP(model), single)
 
 
+@pytest.mark.slow
 def test_detach_leaves_the_replicated_rest_of_a_sharded_model():
     model, single = twins(Net())
     shard(model, ignored_params={model.out.weight})

@@ -1,8 +1,10 @@
 """`compare`."""
 
+import collections
 import contextlib
 import gc
 import random
+import types
 from unittest import mock
 
 import numpy
@@ -15,10 +17,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import shardsync
 from shardsync import Comparison, ReducePolicy, Trial
 from shardsync._comm.algorithms import Collective
+from shardsync._tools import measuring
 from shardsync._torch.tensors import local_of
+from tests.support.attachment import algorithms, enabled, is_attached, steps, stock
 from tests.support.oracle import WIDTH, Boom, Experts, Net, data, everyones, hosts, shard, twins
-from tests.tools.test_attach import is_attached, steps
-from tests.tools.test_enable import algorithms, enabled, stock
 
 NATIVE = ReducePolicy("native")
 BUILDERS = {
@@ -64,6 +66,7 @@ def state_of(model):
 
 @ranks
 @KINDS
+@pytest.mark.slow
 def test_the_rows_and_what_is_left(kind):
     model, x, noise = BUILDERS[kind](Noisy()), data(), []
     model(x).backward()
@@ -140,18 +143,64 @@ def test_a_wrong_reduction_shows_in_the_error_and_is_not_advised(kind):
 
 
 @ranks
-def test_memory_outside_torchs_allocator_counts():
-    model, size = shard(Net()), 512 * 2**20  # far above what a long-lived rank's heap drifts by
+@pytest.mark.parametrize("objects", [0, pytest.param(2_000_000, marks=pytest.mark.slow)])
+def test_memory_outside_torchs_allocator_counts(objects):
+    """It must hold as well in a process with as many `objects` as a long-lived rank has."""
+    model, size = shard(Net()), 64 * 2**20
 
     def step():
         held = numpy.ones(size * is_attached(model), numpy.uint8)
         model(data()).backward()
         del held
 
-    compare(model, lambda: model(data()).backward())  # loads the kernels, which takes memory too
+    aged = [[] for _ in range(objects)]
     stock_row, row = compare(model, step).rows
+    del aged
     more = row.peak_bytes - stock_row.peak_bytes
     assert more == pytest.approx(size, rel=0.2), more
+
+
+class Allocator:
+    """A stand-in for `torch.cuda`. Its allocator keeps each freed block for the same stream."""
+
+    def __init__(self, total, outside):
+        self.total, self.outside = total, outside
+        self.cached = {}  # bytes, by stream
+        self.reset_peak_memory_stats()
+
+    def use(self, stream, size):
+        """Allocate a block, and free it."""
+        self.cached[stream] = max(size, self.cached.get(stream, 0))
+        self.allocated = max(self.allocated, size)
+        self.reserved = max(self.reserved, self.memory_reserved())
+
+    def empty_cache(self):
+        self.cached.clear()
+
+    def reset_peak_memory_stats(self):
+        self.allocated, self.reserved = 0, self.memory_reserved()
+
+    def memory_reserved(self):
+        return sum(self.cached.values())
+
+    def max_memory_allocated(self):
+        return self.allocated
+
+    def max_memory_reserved(self):
+        return self.reserved
+
+    def mem_get_info(self):
+        return self.total - self.outside - self.memory_reserved(), self.total
+
+
+def test_a_gpus_peak_counts_what_a_side_stream_has_reserved():
+    device, gpu = torch.device("cuda"), Allocator(total=1000, outside=7)
+    gpu.use("of an earlier trial", 500)
+    with mock.patch.object(torch, "get_device_module", lambda _: gpu):
+        measuring.reset_peak(device)
+        gpu.use("compute", 100)
+        gpu.use("side", 30)
+        assert measuring.peak_bytes(device) == 100 + 30 + 7
 
 
 @ranks
@@ -162,6 +211,7 @@ def test_a_replicated_model_whose_ranks_use_different_parameters():
 
 @ranks
 @pytest.mark.parametrize("layout", ["aa", "ab"])
+@pytest.mark.slow
 def test_a_narrow_wire_is_tried_only_across_hosts(layout):
     model = stock("FSDP2", Net())
     with hosts(*layout):
@@ -181,6 +231,7 @@ def test_the_stock_row_is_stock_under_enable(kind):
 
 
 @ranks
+@pytest.mark.slow
 def test_what_is_refused():
     model = shard(Net())
 
@@ -260,3 +311,58 @@ def test_a_step_that_bypasses_a_replicated_model_is_an_error():
     model = shardsync.replicate(Net())
     with pytest.raises(RuntimeError, match="never calls the replicated model"):
         compare(model, lambda: model.forward(data()).backward())
+
+
+class Mean:
+    def __init__(self):
+        self.value, self.count = torch.zeros(1), 0
+
+
+class Stateful(Net):
+    """Each forward changes attributes of every kind in place, and its loss depends on them."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre, self.total, self.array = torch.zeros(1), torch.zeros(()), numpy.zeros(2)
+        self.history, self.sizes, self.recent = [1.0], {0}, collections.deque([0], maxlen=2)
+        self.counts, self.nested = collections.Counter(a=2), {"pair": (torch.ones(2), [])}
+        self.mean, self.config = Mean(), types.SimpleNamespace(calls=0)
+        self.noise, self.rng = torch.Generator().manual_seed(1), numpy.random.default_rng(1)
+        self.tied = [self.out.weight]
+
+    def summary(self):
+        pair, mean = self.nested["pair"], self.mean
+        return [
+            self.centre.item(), self.total.item(), self.array.sum(), sum(self.history),
+            len(self.sizes), sum(self.recent), self.counts.total(), len(self.nested),
+            pair[0].sum().item(), len(pair[1]), mean.value.item(), mean.count, self.config.calls,
+            hasattr(self, "cache"),
+        ]  # fmt: skip
+
+    def forward(self, x):
+        noise = torch.rand((), generator=self.noise) + self.rng.random()
+        loss = super().forward(x) * (sum(self.summary()) + noise)
+        self.centre.lerp_(loss.detach(), 0.1)
+        self.total += loss
+        self.array += 1
+        self.history.append(1.0)
+        self.sizes.add(len(self.sizes))
+        self.recent.append(3)
+        self.counts["a"] += 1
+        self.nested["pair"][0].mul_(2)
+        self.nested["pair"][1].append(0)
+        self.nested[len(self.nested)] = self.cache = [0]
+        self.mean.value += 1
+        self.mean.count += 1
+        self.config.calls += 1
+        return loss
+
+
+@ranks
+@FRONT_ENDS
+def test_attributes_that_change_in_place_are_rewound(kind):
+    model = BUILDERS[kind](inner := Stateful())
+    before, history = inner.summary(), inner.history
+    found = compare(model, lambda: model(data()).backward())
+    assert found.rows[0].error == 0 and found.rows[1].error < 1e-6
+    assert inner.summary() == before and inner.history is history and inner.total.grad_fn is None

@@ -30,9 +30,9 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`rows` has stock first. Prints as a table, followed by advice."""
+    """The result of `compare`. It prints as a table, followed by advice."""
 
-    rows: tuple[Trial, ...]
+    rows: tuple[Trial, ...]  # stock's comes first
 
     @property
     def best(self) -> ReducePolicy | None:
@@ -40,10 +40,11 @@ class Comparison:
         return self._quickest(narrow=False, rival=self.rows[0]).policy
 
     def _differs(self, row: Trial) -> bool:
-        """Whether by more than rounding, and than two runs of stock differ from each other."""
+        """Whether an exact policy's error is more than rounding and stock's own noise explain."""
         return not row.narrow and not row.error <= ROUNDING + 2 * self.rows[0].error
 
     def _quickest(self, narrow: bool, rival: Trial) -> Trial:
+        """The quickest narrow or exact row that clearly beats `rival`, or else `rival`."""
         rows = [row for row in self.rows if row.narrow == narrow and not self._differs(row)]
         clear = [
             row

@@ -15,7 +15,8 @@ _PROC = Path("/proc/self")
 def speed(seconds: Sequence[float], peer: Sequence[float]) -> tuple[float, float, float]:
     """The median of the peer's time over this one's, turn by turn, and its 95% interval.
 
-    Drift leaves such ratios alone. With few turns the interval is their whole range.
+    A slow drift in the machine's speed cancels in such ratios. With few turns the interval is their
+    whole range.
     """
     ratios = sorted(theirs / ours for ours, theirs in zip(seconds, peer))
     outside = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
@@ -23,24 +24,28 @@ def speed(seconds: Sequence[float], peer: Sequence[float]) -> tuple[float, float
 
 
 def reset_peak(device: torch.device) -> None:
+    """Start a new measurement. Memory that earlier work has freed is given back first."""
     if device.type != "cpu":
-        torch.get_device_module(device).reset_peak_memory_stats()
+        module = torch.get_device_module(device)
+        module.empty_cache()
+        module.reset_peak_memory_stats()
     elif os.access(_PROC / "clear_refs", os.W_OK):
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc's; freed memory must not count
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
         (_PROC / "clear_refs").write_text("5")
 
 
 def peak_bytes(device: torch.device) -> int | None:
     """The most that was in use since `reset_peak`, or None on a CPU that does not run Linux.
 
-    On a GPU that is torch's allocations and all that is outside its allocator, such as NCCL's
-    buffers. On the CPU it is resident memory, with this rank's share of what ranks share. Mapped
-    files are left out, since the kernel pages torch's own code in and out as it likes.
+    On a GPU that is all that torch's allocator has reserved, and all that is outside it, such as
+    NCCL's buffers. Reserved memory counts because a block that was freed on a side stream can serve
+    only that stream. On the CPU it is resident memory, with this rank's share of what ranks share.
+    Mapped files are left out, since the kernel pages torch's own code in and out as it likes.
     """
     if device.type != "cpu":
         module = torch.get_device_module(device)
         free, total = module.mem_get_info()
-        return module.max_memory_allocated() + total - free - module.memory_reserved()
+        return module.max_memory_reserved() + total - free - module.memory_reserved()
     if not os.access(_PROC / "clear_refs", os.W_OK):
         return None
     private = _read("status", "VmHWM") - _read("status", "(?:RssShmem|RssFile)")
