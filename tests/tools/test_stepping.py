@@ -1,14 +1,34 @@
+"""`step_in_backward`."""
+
+import contextlib
 import copy
+import functools
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import shardsync
 from shardsync import step_in_backward
-from tests.support.oracle import FRONT_ENDS, Experts, Net, data, parallelise, shard, whole
+from shardsync._tools import vetting
+from tests.support.oracle import (
+    FRONT_ENDS,
+    TORCH,
+    WIDTH,
+    Boom,
+    Experts,
+    Net,
+    assert_equal_everywhere,
+    data,
+    parallelise,
+    shard,
+    whole,
+)
 
 pytestmark = pytest.mark.ranks
 OPTIMIZERS = {
@@ -115,22 +135,18 @@ def test_what_it_cannot_step_is_refused():
 
 
 @pytest.mark.parametrize("how", FRONT_ENDS)
+@pytest.mark.slow
 def test_each_part_of_a_step_sees_only_its_own_groups(how):
-    seen = []
-
-    class Counting(torch.optim.SGD):
-        def step(self):
-            seen.append(len(self.param_groups))
-            super().step()
-
-    model = parallelise(how, Net(layers=6))
+    model, seen = parallelise(how, Net(layers=6)), []
     groups = [{"params": [parameter]} for parameter in model.parameters()]
-    optimizer = step_in_backward(model, Counting, params=groups, lr=0.1)
-    for _ in range(3):
-        model(data()).backward()
+    optimizer = step_in_backward(model, torch.optim.SGD, params=groups, lr=0.1)
+    with mock.patch.object(torch.optim.SGD, "step", lambda o: seen.append(len(o.param_groups))):
+        for _ in range(3):
+            model(data()).backward()
     assert sum(seen) == 3 * len(groups) == 3 * len(optimizer.param_groups)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_after_an_eager_step():
     inside, after = parallelise("replicate", Net()), parallelise("replicate", Net())
     step_in_backward(inside, torch.optim.SGD, lr=0.1)
@@ -140,4 +156,300 @@ def test_a_compiled_model_after_an_eager_step():
         after(data()).backward()
         optimizer.step()
         optimizer.zero_grad()
+    assert_same_parameters(inside, after)
+
+
+# Which optimisers are stepped in parts, and which once
+
+
+class Routed(nn.Module):
+    """Only matrices, as Muon needs. Each rank uses another expert, and none uses the last."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, 4, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return self.experts[dist.get_rank() % 2](x).square().mean()
+
+
+class Sign(torch.optim.Optimizer):
+    """A hand-written optimiser that treats each parameter by itself."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr, "count": 0})
+
+    def step(self):
+        for group in self.param_groups:
+            rate = self.rate(group)
+            for p in (p for p in group["params"] if p.grad is not None):
+                mean = self.state[p].setdefault("mean", torch.zeros_like(p))
+                p.detach().sub_(self.direction(mean.lerp_(p.grad, 0.1)), alpha=rate)
+
+    def rate(self, group):
+        return group["lr"]
+
+    def direction(self, mean):
+        return mean.sign()
+
+
+class CountsInTheGroup(Sign):
+    def rate(self, group):
+        group["count"] += 1
+        return group["lr"] / group["count"]
+
+
+class CountsInAnAttribute(Sign):
+    """Its count reaches the weights only after more steps than a trial takes."""
+
+    count = 0
+
+    def rate(self, group):
+        self.count += 1
+        return group["lr"] * (1 + self.count // 100)
+
+
+class Clips(torch.optim.SGD):
+    def step(self):
+        params = [p for group in self.param_groups for p in group["params"]]
+        if gradients := [p.grad for p in params if p.grad is not None]:
+            norm = sum(whole_square(gradient) for gradient in gradients) ** 0.5
+            for gradient in gradients:
+                gradient.mul_(min(1.0, 0.01 / norm))
+        super().step()
+
+
+def whole_square(tensor):
+    return whole(tensor).square().sum().item()
+
+
+class RoundsAtRandom(Sign):
+    def direction(self, mean):
+        return mean.sign() * torch.rand(()).item()
+
+
+class AveragesOverRanks(Sign):
+    def direction(self, mean):
+        dist.all_reduce(size := torch.tensor(float(mean.numel())))
+        return mean / size.item()
+
+
+class KnowsItsShapes(Sign):
+    def direction(self, mean):
+        return mean.sign() * {WIDTH: 1, 4: 2}[len(mean)]
+
+
+def train_both(how, make, expect, prepare=lambda optimizer: None, steps=3):
+    """Hold stepping in backward to the bits of stepping after it, and `expect` in its warning."""
+    inside, after = (parallelise(how, Routed()) for _ in range(2))
+    theirs = make(after.parameters())
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        prepare(ours := step_in_backward(inside, make))
+        prepare(theirs)
+        for step in range(steps):
+            torch.manual_seed(step)
+            inside(data(step=step)).backward()
+            assert all(parameter.grad is None for parameter in inside.parameters())
+            torch.manual_seed(step)
+            after(data(step=step)).backward()
+            with torch.no_grad():
+                theirs.step()
+            theirs.zero_grad()
+    said = [str(w.message) for w in heard if "step_in_backward" in str(w.message)]
+    assert len(said) == bool(expect) and all(expect in line for line in said), said
+    assert_same_parameters(inside, after)
+    assert not torch.equal(whole(inside.experts[1].weight), Routed().experts[1].weight)
+    return ours, theirs
+
+
+KNOWN = [
+    (how, kind)
+    for how in FRONT_ENDS
+    for kind in (*vetting.ELEMENTWISE, *vetting.PER_TENSOR)
+    if kind is not torch.optim.SparseAdam  # it has a test of its own
+    and (how, kind) != ("fully_shard", torch.optim.Adafactor)  # torch's own step raises there
+]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "kind"), KNOWN)
+def test_torchs_optimisers_give_the_same_bits(how, kind):
+    communicates = how == "fully_shard" and kind in vetting.PER_TENSOR
+    train_both(how, functools.partial(kind, lr=0.02), "it communicates" * communicates)
+
+
+@pytest.mark.ranks(2)
+def test_sparse_adam_gives_the_same_bits():
+    def build():
+        torch.manual_seed(0)
+        tables = nn.ModuleList(nn.Embedding(5, 3, sparse=True) for _ in range(2))
+        tables.forward = lambda rows: (tables[0](rows) * tables[1](rows)).sum()
+        return parallelise("replicate", tables)
+
+    inside, after = build(), build()
+    step_in_backward(inside, torch.optim.SparseAdam)
+    optimizer = torch.optim.SparseAdam(after.parameters())
+    for step in range(3):
+        for model in (inside, after):
+            model(torch.tensor([step, dist.get_rank()])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_parameters(inside, after)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", FRONT_ENDS)
+@pytest.mark.parametrize(
+    ("kind", "expect"),
+    [
+        (Sign, ""),
+        (CountsInTheGroup, "changes its result"),
+        (CountsInAnAttribute, "changes its result"),
+        (Clips, "because"),
+        (RoundsAtRandom, "changes its result"),
+        (AveragesOverRanks, "it communicates"),
+    ],
+)
+def test_other_optimisers_are_tried_and_then_give_the_same_bits(how, kind, expect):
+    train_both(how, kind, expect)
+
+
+@pytest.mark.ranks(2)
+def test_an_optimiser_that_rejects_the_stand_ins_is_still_served():
+    train_both("fully_shard", KnowsItsShapes, "stand-ins raised KeyError")
+
+
+@pytest.mark.ranks(2)
+def test_an_optimiser_that_passes_the_trial_is_stepped_before_backward_ends():
+    model, seen = shard(Routed()), []
+    optimizer = step_in_backward(model, Sign, params=model.named_parameters())
+    (x := data().requires_grad_()).register_hook(lambda _: seen.append(len(optimizer.state)))
+    model(x).backward()
+    assert seen[0] >= 2
+
+
+COUNT = 0
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("where", ["global", "closure", "list", "class"])
+def test_a_trial_leaves_no_trace(where):
+    count, calls = 0, []
+
+    class Counting(Sign):
+        count = 0
+
+        def rate(self, group):
+            global COUNT
+            nonlocal count
+            COUNT += where == "global"
+            count += where == "closure"
+            calls.extend([0] * (where == "list"))
+            Counting.count += where == "class"
+            return group["lr"]
+
+    model, heard = parallelise("replicate", Routed()), []
+    state = torch.get_rng_state()
+    with (
+        register_optimizer_step_post_hook(lambda *_: heard.append(0)),
+        pytest.warns(UserWarning, match="changes variables outside"),
+    ):
+        step_in_backward(model, Counting)
+    assert (COUNT, count, calls, Counting.count, heard) == (0, 0, [], 0, [])
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.ranks(1)
+def test_a_trial_never_steps_the_real_parameters():
+    model = parallelise("replicate", Routed())
+    with pytest.warns(UserWarning, match="refers to a model directly"):
+        step_in_backward(model, lambda _: Sign(model.parameters()))
+    assert_same_parameters(model, Routed())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", FRONT_ENDS)
+@pytest.mark.parametrize("hook", ["own", "global", "assigned", "scheduler"])
+def test_a_step_hook_runs_once_a_step(how, hook):
+    calls, stack = [], contextlib.ExitStack()
+
+    def prepare(optimizer):
+        step = optimizer.step
+
+        def note(stepped=optimizer, *_):
+            calls.extend([optimizer] * (stepped is optimizer))
+
+        if hook == "own":
+            optimizer.register_step_pre_hook(note)
+        elif hook == "global":
+            stack.enter_context(register_optimizer_step_post_hook(note))
+        elif hook == "assigned":
+            optimizer.step = lambda: (note(), step())
+        else:
+            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    with stack:
+        ours, theirs = train_both(
+            how, torch.optim.Adam, "step hook" * (hook != "scheduler"), prepare
+        )
+    assert calls == [ours, theirs] * 3 * (hook != "scheduler")
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_step_waits_for_the_replicated_rest_of_a_sharded_model():
+    def build():
+        model = Routed()
+        shard(model, ignored_params={model.layers[0].weight, model.experts[0].weight})
+        return shardsync.replicate(model)
+
+    inside, after = build(), build()
+    ours, theirs = step_in_backward(inside, CountsInTheGroup), CountsInTheGroup(after.parameters())
+    for step in range(3):
+        for model in (inside, after):
+            model(data(step=step)).backward()
+        theirs.step()
+        theirs.zero_grad()
+    assert ours.param_groups[0]["count"] == 3
+    assert_same_parameters(inside, after)
+
+
+@pytest.mark.ranks(2)
+def test_whole_steps_keep_replicas_equal_when_one_rank_fails():
+    model = shardsync.replicate(Net(), bucket_mb=1e-6)
+    optimizer = step_in_backward(model, CountsInTheGroup)
+    for _ in range(2):
+        model(data()).backward()
+
+    def call(layer, x):
+        return layer(Boom.apply(x) if layer is model.layers[1] and dist.get_rank() else x)
+
+    with contextlib.suppress(ArithmeticError):
+        model(data(), call).backward()
+    shardsync.reset(model)
+    model(data()).backward()
+    assert_equal_everywhere([*model.parameters(), torch.tensor(optimizer.param_groups[0]["count"])])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(TORCH < (2, 15), reason="manual finalization is new in torch 2.15")
+def test_a_whole_step_outside_backward_is_taken_or_refused():
+    inside, after = (shard(Experts()) for _ in range(2))
+    step_in_backward(inside, CountsInTheGroup)
+    inside.set_manual_backward_finalization(True)
+    for model in (inside, after):
+        sum(model(data(), expert) for expert in {dist.get_rank(), 2}).backward()
+    inside.finalize_backward()
+    CountsInTheGroup(after.parameters()).step()
+    assert_same_parameters(inside, after)
+
+    inside(data(), 0).backward()  # the other experts get no gradient, so the step has no clear end
+    inside.finalize_backward()
+    with pytest.raises(RuntimeError, match="step_in_backward has not taken the last step"):
+        inside(data(), 0)
     assert_same_parameters(inside, after)

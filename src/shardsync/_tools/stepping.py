@@ -1,6 +1,7 @@
-"""Stepping each parameter as soon as its gradient is reduced."""
+"""Stepping each parameter as soon as its gradient is reduced. See [Note: stepping in parts]."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 
 from .._ddp.attached import HookReducer
 from .._torch.autograd import BackwardPass, in_backward
-from .reducers import names_of, reducers_of
+from .._torch.optimizers import check_hook_registries, has_step_hooks
+from .reducers import ddp_reducers_of, names_of, reducers_of
+from .vetting import narrowed, why_not_in_parts
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
@@ -18,12 +21,24 @@ def step_in_backward(
 ) -> _Optimizer:
     """Step each parameter once its gradient is reduced, and then free the gradient.
 
-    Returns `optimizer_class(model.parameters(), **kwargs)`, for schedulers and checkpoints. Pass
-    `params=` for parameter groups. Every backward outside `no_sync` is one step, so there is no
-    need to call `step` or `zero_grad`.
+    Every backward outside `no_sync` is one step, so there is no need to call `step` or `zero_grad`.
+
+    Some optimisers need all gradients at once: those that count steps in their groups, that
+    communicate, or that have step hooks. They are stepped once, when backward ends, and a warning
+    says that no memory is saved. To find out, an optimiser that is not one of torch's own is built
+    twice more, and tried on small stand-ins for the parameters.
+
+    Args:
+        model: A model that shardsync reduces under FSDP2 or `replicate`.
+        optimizer_class: An optimiser's class, or a function that makes one from parameters.
+        **kwargs: Passed on to it. `params=` replaces `model.parameters()`, as for groups.
+
+    Returns:
+        The optimiser, for schedulers and checkpoints.
 
     Raises:
-        ValueError: If shardsync does not reduce a trainable parameter, or for LBFGS.
+        TypeError: If `optimizer_class` cannot be called.
+        ValueError: If shardsync does not reduce a trainable parameter, under DDP, or for LBFGS.
         RuntimeError: If `model` is already stepped in backward.
     """
     reducers = reducers_of(model, "step_in_backward")
@@ -38,7 +53,9 @@ def step_in_backward(
         )
     if any(reducer.writer.stepper is not None for reducer in reducers):
         raise RuntimeError("model is already stepped in backward")
-    optimizer = optimizer_class(kwargs.pop("params", model.parameters()), **kwargs)
+    check_hook_registries()
+    params = _listed(kwargs.pop("params", model.parameters()))
+    optimizer = optimizer_class(_listed(params), **kwargs)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("optimizer_class: LBFGS needs all gradients at once. Step it afterwards.")
 
@@ -52,33 +69,74 @@ def step_in_backward(
                     "so it would never be stepped. Call shardsync.replicate(model) to take in the "
                     "rest, or leave it out of params=."
                 )
-    stepper = _Stepper(optimizer, names)
+    if reason := why_not_in_parts(optimizer, optimizer_class, params, kwargs):
+        _warn_of_whole_steps(optimizer, reason)
+    only_replicated = len(reducers) == len(ddp_reducers_of(model)) == 1
+    stepper = _Stepper(optimizer, names, not reason, _WholeStep(optimizer, only_replicated))
     model.register_forward_pre_hook(_NewStep(stepper))
     for reducer in reducers:
         reducer.writer.stepper = stepper
     return optimizer
 
 
+def _listed(params: Any) -> Any:
+    """A copy of an optimiser's first argument, with lists in place of generators."""
+    if isinstance(params, torch.Tensor | set):
+        return params  # the optimiser has its own words for these
+
+    def copy(group: dict[str, Any]) -> dict[str, Any]:
+        members = group["params"]
+        return group | {"params": [members] if torch.is_tensor(members) else _listed(members)}
+
+    return [copy(entry) if isinstance(entry, dict) else entry for entry in params]
+
+
+def _warn_of_whole_steps(optimizer: torch.optim.Optimizer, reason: str) -> None:
+    warnings.warn(
+        f"step_in_backward will step {type(optimizer).__name__} once, when backward ends, because "
+        f"{reason}. The result is that of optimizer.step(), but no memory is saved. To save it, "
+        "use an optimiser that treats each element by itself, such as torch.optim.AdamW, with no "
+        "step hooks.",
+        stacklevel=3,
+    )
+
+
 class _Stepper:
-    """Steps `optimizer` in parts.
+    """Receives the reduced gradients of one model, and applies and frees them.
 
     A step lasts from one call of the model to the next, or if it is never called, for a backward.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: dict[int, str],
+        in_parts: bool,
+        whole: "_WholeStep",
+    ) -> None:
         self._optimizer, self._names = optimizer, names
-        self._admitted: set[int] = set()
+        self._in_parts = in_parts  # whether the optimiser itself may be stepped in parts
+        self._warned_of_hooks = False
+        self.whole = whole  # takes the gradients when they may not be stepped in parts
+        self._admitted: set[int] = set()  # the `id` of each parameter that this step has reached
         self._backward = BackwardPass(self._end_backward)
-        self.called = False  # the model, since the last backward ended
-        self._follows_forward = False
+        self.called = False  # whether the model has been called since the last backward ended
+        self._follows_forward = False  # whether any backward has come after a call of the model
         self._group_of: dict[int, int] | None = None  # by a parameter's `id`, for one backward
 
     def begin_step(self) -> None:
+        """Forget a step that has failed.
+
+        Gradients that it had handed over are applied, as they would have been in parts. The ranks
+        on which backward did not fail have applied the same ones, so the replicas stay equal.
+        """
         self._admitted.clear()
         self._backward.reset()
         self._group_of = None
+        self.whole.apply()
 
     def admit(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Note that these gradients have arrived. Raises if one belongs to a step already taken."""
         if not in_backward() or self._backward.enter():
             self._group_of = None
             if self.called:
@@ -101,42 +159,118 @@ class _Stepper:
             self._admitted.update(map(id, parameters))
 
     def step(self, parameters: Sequence[nn.Parameter]) -> None:
-        """The optimiser's own `step`, with its groups narrowed to these parameters meanwhile."""
-        groups = self._optimizer.param_groups
+        """Apply these gradients, which are final, now or when backward ends."""
         if self._group_of is None or not in_backward():
+            groups = self._optimizer.param_groups
             self._group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
         ready = [parameter for parameter in parameters if id(parameter) in self._group_of]
-        narrowed: dict[int, list[nn.Parameter]] = {}
+        if not ready:
+            return
+        if not self._in_parts or self._has_hooks():
+            self.whole.take(ready)
+            return
+        by_group: dict[int, list[nn.Parameter]] = {}
         for parameter in ready:
-            narrowed.setdefault(self._group_of[id(parameter)], []).append(parameter)
-        everything = {number: groups[number]["params"] for number in narrowed}
-        try:
-            self._optimizer.param_groups = [groups[number] for number in sorted(narrowed)]
-            for number, params in narrowed.items():
-                groups[number]["params"] = params
-            if ready:
-                self._optimizer.step()
-        finally:
-            self._optimizer.param_groups = groups
-            for number, params in everything.items():
-                groups[number]["params"] = params
+            by_group.setdefault(self._group_of[id(parameter)], []).append(parameter)
+        with narrowed(self._optimizer, by_group):
+            self._optimizer.step()
         for parameter in ready:
             parameter.grad = None
 
+    def _has_hooks(self) -> bool:
+        """Whether the program expects to hear of each step once. Hooks can come at any time."""
+        if not has_step_hooks(self._optimizer):
+            return False
+        if not self._warned_of_hooks:
+            self._warned_of_hooks = True
+            _warn_of_whole_steps(self._optimizer, "it has a step hook, which must run once a step")
+        return True
+
     def _end_backward(self) -> None:
-        self.called = False  # a checkpoint may have called it again
+        self.called = False  # a checkpoint may have called the model again
         if not self._follows_forward:
             self._admitted.clear()
 
 
+class _WholeStep:
+    """Collects the gradients of one step, and applies them all in one call of `optimizer.step`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, only_replicated: bool) -> None:
+        self._optimizer = optimizer
+        # Outside a backward, one `replicate` hands over all of a step's gradients together.
+        self._only_replicated = only_replicated
+        self._held: dict[int, torch.Tensor | None] = {}  # by a parameter's `id`
+        self._streams: set[torch.Stream] = set()  # on which the held gradients were written
+        # The reducers hand over their last gradients in callbacks of their own at the end of
+        # backward. The step comes after those, because it is queued only once they all have been.
+        self._last = BackwardPass(self.apply)
+        self._ending = BackwardPass(self._queue_last)
+        self.incomplete = False  # whether gradients that came outside a backward await the rest
+
+    def take(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Move these gradients out of `.grad`, and arrange for the step."""
+        if any(id(parameter) in self._held for parameter in parameters):
+            self.apply()  # a new step has begun
+        for parameter in parameters:
+            self._held[id(parameter)], parameter.grad = parameter.grad, None
+        if (device := parameters[0].device).type != "cpu":
+            self._streams.add(torch.accelerator.current_stream(device))
+        if in_backward():
+            self._ending.enter()
+        elif self._only_replicated or all(id(p) in self._held for p in self._trainable()):
+            self.apply()
+        else:
+            self.incomplete = True
+
+    def apply(self) -> None:
+        """Step on the held gradients, if there are any, and free them."""
+        held, self._held, self.incomplete = self._held, {}, False
+        self._ending.reset()
+        self._last.reset()
+        while self._streams:
+            stream = self._streams.pop()
+            torch.accelerator.current_stream(stream.device).wait_stream(stream)
+        if not held:
+            return
+        # Any other `.grad` is this rank's own, and has not been reduced. It must not be applied.
+        others = [(parameter, parameter.grad) for parameter in self._parameters()]
+        try:
+            for parameter, _ in others:
+                parameter.grad = held.get(id(parameter))
+            with torch.no_grad():
+                self._optimizer.step()
+        finally:
+            for parameter, gradient in others:
+                parameter.grad = gradient
+
+    def _queue_last(self) -> None:
+        self._last.enter()
+
+    def _parameters(self) -> Iterable[nn.Parameter]:
+        return (
+            parameter for group in self._optimizer.param_groups for parameter in group["params"]
+        )
+
+    def _trainable(self) -> Iterable[nn.Parameter]:
+        return (parameter for parameter in self._parameters() if parameter.requires_grad)
+
+
 class _NewStep:
-    """Tells the stepper of each forward. Only a flag is set, so that `torch.compile` can follow."""
+    """Tells the stepper of each forward. It uses only flags, so that `torch.compile` can follow."""
 
     def __init__(self, stepper: _Stepper | None = None) -> None:
         self._stepper = stepper
 
     def __call__(self, module: nn.Module, args: object) -> None:
-        if self._stepper is not None and torch.is_grad_enabled():
+        if self._stepper is None:
+            return
+        if self._stepper.whole.incomplete:
+            raise RuntimeError(
+                "step_in_backward has not taken the last step. Its optimiser needs all gradients "
+                "at once, but they were reduced after backward had ended, and some never came. "
+                "Build the model without step_in_backward, and call optimizer.step() yourself."
+            )
+        if torch.is_grad_enabled():
             self._stepper.called = True
 
     def __reduce__(self) -> Any:
