@@ -1,4 +1,6 @@
 import math
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -172,16 +174,89 @@ def test_the_size_of_a_grid_of_overlapping_axes(lines, size):
 
 
 @pytest.mark.parametrize("how", ["replicate", "ddp", "ddp.module"])
-def test_an_ignored_parameter_that_only_some_ranks_have(how):
+@pytest.mark.parametrize("listed_on", [2, 4])
+def test_an_ignored_parameter_that_only_some_ranks_have(how, listed_on):
     model = Handover(torch.zeros(4), torch.zeros(1))
-    if how != "replicate":  # DDP reduces a root's own parameter in spite of the list
-        model._ddp_params_and_buffers_to_ignore = ["expert.p0", "p0"]
-    elif dist.get_rank() < 2:
-        model._ddp_params_and_buffers_to_ignore = ["expert.p0"]
+    if dist.get_rank() < listed_on:  # DDP reduces a root's own parameter in spite of the list
+        model._ddp_params_and_buffers_to_ignore = ["expert.p0", *["p0"] * (how != "replicate")]
     if dist.get_rank() < 2:
         model.expert = Handover(torch.zeros(1))
         model.expert.p0.grad = torch.tensor([3.0 + dist.get_rank()])
     wrap = shardsync.replicate if how == "replicate" else nn.parallel.DistributedDataParallel
     wrapped = wrap(model)
     model.p0.grad = torch.full((4,), 6.0)
-    assert clip_grad_norm_(model if how == "ddp.module" else wrapped, math.inf) == 13
+    clipped = model if how == "ddp.module" else wrapped
+    assert clip_grad_norm_(clipped, math.inf) == 13
+    model.p0.grad /= 6
+    assert clip_grad_norm_(clipped, math.inf, math.inf) == 4
+
+
+def test_an_expert_that_only_some_ranks_replicate():
+    on, model = mesh(ep=2, edp=2), nn.ModuleList([shardsync.replicate(Handover(torch.zeros(4)))])
+    model[0](torch.full((4,), 2.0)).backward()
+    if dist.get_rank() < 2:
+        model.append(shardsync.replicate(Handover(torch.zeros(1)), mesh=on["edp"]))
+        model[1](torch.full((1,), 3.0)).backward()
+    assert clip_grad_norm_(model, math.inf) == 5
+
+
+def island(how, on):
+    """A model on two ranks. Its gradient's norm is 2 on the first island, and 4 on the second."""
+    model = Handover(torch.zeros(4))
+    if how == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, process_group=on.get_group())
+    else:
+        getattr(shardsync, how)(model, mesh=on)
+    model(torch.full((4,), dist.get_rank() // 2 + dist.get_rank() % 2 + 0.5)).backward()
+    return model
+
+
+@pytest.mark.parametrize("how", ["fully_shard", "replicate", "ddp"])
+def test_only_the_ranks_of_the_group_take_part(how):
+    on, number = mesh(outer=2, inner=2)["inner"], dist.get_rank() // 2
+    model, group = island(how, on), on.get_group()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        if number == 0:
+            assert clip_grad_norm_(model, math.inf, math.inf, group=group) == 1
+        assert_near(clip_grad_norm_(model, 1, group=group), torch.tensor(2.0 + 2 * number))
+        assert_near(clip_grad_norm_(model, 1, group=group), torch.tensor(1.0))
+
+
+def test_a_group_may_leave_out_copies_but_not_shards():
+    on = mesh(r=2, s=2)
+    model = shardsync.fully_shard(Handover(torch.zeros(4)), mesh=on)
+    model(torch.full((4,), float(dist.get_rank()))).backward()
+    assert_near(clip_grad_norm_(model, math.inf, group=on.get_group("s")), torch.tensor(3.0))
+    with pytest.raises(ValueError, match=r"group lacks rank \d, which holds a shard of p0"):
+        clip_grad_norm_(model, 1, group=on.get_group("r"))
+    with pytest.raises(TypeError, match="group must be a ProcessGroup"):
+        clip_grad_norm_(model, 1, group=on)
+    with pytest.raises(ValueError, match="does not include this rank"):
+        clip_grad_norm_(model, 1, group=dist.GroupMember.NON_GROUP_MEMBER)
+
+
+@pytest.mark.parametrize(
+    ("axis", "world", "count"), [("outer", False, 1), ("outer", True, 0), ("pp", False, 0)]
+)
+def test_it_warns_once_where_it_guesses_at_stages(axis, world, count):
+    inner = f"in_{axis}"  # DTensor's cache would mix up equal slices of two meshes
+    model = island("fully_shard", mesh(**{axis: 2, inner: 2})[inner])
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            norm = clip_grad_norm_(model, math.inf, group=dist.group.WORLD if world else None)
+            assert_near(norm, torch.tensor(20.0).sqrt())
+    assert [("group=" in str(w.message), w.filename) for w in heard] == [(True, __file__)] * count
+
+
+def test_no_number_is_assigned_into_a_tensor():
+    """On a GPU, `tensor[index] = number` uploads the number and blocks the host."""
+    model, assign = island("fully_shard", mesh(pp=2, in_pp=2)["in_pp"]), torch.Tensor.__setitem__
+
+    def only_tensors(tensor, index, value):
+        assert isinstance(value, torch.Tensor), f"{value} would be uploaded"
+        assign(tensor, index, value)
+
+    with mock.patch.object(torch.Tensor, "__setitem__", only_tensors):
+        assert_near(clip_grad_norm_(model, math.inf), torch.tensor(20.0).sqrt())

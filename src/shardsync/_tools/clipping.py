@@ -1,8 +1,13 @@
-"""The global gradient norm over any mix of meshes, and clipping by it."""
+"""The global gradient norm over any mix of meshes, and clipping by it.
+
+Every rank makes the same all-reduce, whatever its own model looks like. A rank cannot tell from its
+model that it needs none, because another rank may hold parameters that it has never heard of.
+"""
 
 import collections
 import hashlib
 import math
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,45 +21,65 @@ from .._ddp.registry import OWNER
 from .._plan import marks
 from .._torch import c10d, capture
 from .._torch.modules import parameters_of
-from .._torch.tensors import foreach_mul_, foreach_norm, local_of, root_mesh, stored_values
-from .ownership import Holding, Ownership, ReplicatedOver, ranks_in
+from .._torch.tensors import foreach_mul_, foreach_norm, local_of, stored_values
+from .ownership import Holding, Line, Ownership, ReplicatedOver, pipeline_axes, ranks_in
 
-_SAMPLES = 64
+_SAMPLES = 64  # values that `_sample` reads from one tensor
+_JOINS_ALL = -1  # the identity of a rank whose model's meshes join all the ranks that take part
 
 
 class _Weights:
     """What each local gradient counts for: one over the number of ranks with the same piece."""
 
-    def __init__(self, models: Sequence[nn.Module], stated: ReplicatedOver | None) -> None:
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        stated: ReplicatedOver | None,
+        group: dist.ProcessGroup | None,
+    ) -> None:
         ownership = Ownership(models, stated)
-        self.holdings, self.uploads = (
-            ownership.holdings,
-            capture.Uploads("clipping other gradients"),
-        )
-        sizes = {span: ranks_in(span) for span in {holding.span for holding in self.holdings}}
+        self.holdings = ownership.holdings
+        self.uploads = capture.Uploads("clipping other gradients")
+        self.warned = False  # whether the user has been told that `guesses` is true
+        self.size = dist.get_world_size(group) if dist.is_initialized() else 1
+        self.row = dist.get_rank(group) if dist.is_initialized() else 0  # this rank's, in the table
+        members = None if group is None else set(dist.get_process_group_ranks(group))
+        if members is not None:
+            _check_shards_within(members, self.holdings)
+
+        def count(lines: Sequence[Line]) -> int:
+            """How many of the ranks that take part are joined by `lines`."""
+            if members is None:
+                return ranks_in(lines)
+            return ranks_in(Line(n, tuple(r for r in ranks if r in members)) for n, ranks in lines)
+
+        sizes = {span: count(span) for span in {holding.span for holding in self.holdings}}
         self.values = [holding.shards / sizes[holding.span] for holding in self.holdings]
-        world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-        self.whole_job = ranks_in(ownership.lines) == world
-        # If every rank has every gradient whole, each can find the norm by itself.
-        copies = all(value == 1 / world for value in self.values) and not ownership.may_differ
-        self.alone = world == 1 or (self.whole_job and copies)
-        # What a rank that holds a copy of this one's part would have too.
-        roots = {root_mesh(mesh) for mesh in ownership.meshes}
-        stage = [root.get_local_rank("pp") for root in roots if "pp" in (root.mesh_dim_names or ())]
-        place = [line.ranks.index(rank) for line in ownership.lines]
+        self.joins_all = count(ownership.lines) == self.size
+        stages = pipeline_axes(ownership.meshes)
+        # Whether some ranks are taken for other pipeline stages, although nothing says they are.
+        self.guesses = (
+            group is None
+            and count([*ownership.lines, *stages]) < self.size
+            and not all(holding.stated for holding in self.holdings)
+        )
+        # A number that a rank with a copy of this rank's part of the model would have too.
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        place = [[line.ranks.index(rank) for line in lines] for lines in (stages, ownership.lines)]
         shapes = [holding.parameter.shape for holding in self.holdings]
-        digest = hashlib.sha256(repr((sorted(stage), place, shapes)).encode()).digest()
-        self.identity = int.from_bytes(digest[:6], "big")
+        digest = hashlib.sha256(repr((place, shapes)).encode()).digest()
+        self.identity = _JOINS_ALL if self.joins_all else int.from_bytes(digest[:6], "big")
 
 
 class _Gradients(NamedTuple):
     """Local gradients of one device and dtype."""
 
     indices: list[int]  # of their holdings
-    measured: list[torch.Tensor]
-    scaled: list[torch.Tensor]
+    measured: list[torch.Tensor]  # what the norm is taken of
+    scaled: list[torch.Tensor]  # what is scaled in place; it differs only for a sparse gradient
 
 
+# For each model, its weights and all that they were worked out from.
 _known: "weakref.WeakKeyDictionary[nn.Module, tuple[list[object], _Weights]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -68,11 +93,13 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     *,
     replicated_over: ReplicatedOver | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """Clip by the norm that a single process would find, and return that norm.
 
-    Every rank of the job must call it, with its model or its list of pipeline stages. It makes at
-    most one small all-reduce.
+    Every rank of `group` must call it, with its model or its list of pipeline stages. It makes one
+    small all-reduce. Ranks that the model's meshes do not join are taken for other pipeline stages.
+    It warns of that once, unless a mesh axis named `pp` joins them or you pass `group`.
 
     Args:
         model: Any mix of plain, FSDP, HSDP, tensor-parallel and expert-parallel parameters.
@@ -81,9 +108,17 @@ def clip_grad_norm_(
         error_if_nonfinite: Raise, on every rank, if the norm is inf or NaN. Synchronises the host.
         replicated_over: For modules or parameters, the mesh whose ranks hold copies of them, or
             `None` if each rank's is its own. The rest is worked out from what reduces them.
+        group: The ranks that hold this model, in all its stages. No others take part. By default
+            they are all the ranks of the job.
+
+    Returns:
+        The norm before clipping, as a plain tensor that is equal on all those ranks.
 
     Raises:
-        ValueError: If a gradient has not been reduced to its parameter's placement.
+        TypeError: If `model` or `group` is not as above.
+        ValueError: If a gradient has not been reduced to its parameter's placement, or `group`
+            lacks this rank or a shard of the model.
+        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
     """
     models = [model] if isinstance(model, nn.Module) else model
     if not (
@@ -99,9 +134,19 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}")
     if error_if_nonfinite:
         capture.refuse("error_if_nonfinite=True", "Check the returned norm after the replay.")
+    _check_group(group)
 
-    weights = _weights_for(models, replicated_over)
-    batches, device = _local_gradients(weights.holdings), _device(weights.holdings)
+    weights = _weights_for(models, replicated_over, group)
+    if weights.guesses and not weights.warned:
+        weights.warned = True
+        warnings.warn(
+            "shardsync.clip_grad_norm_ takes the ranks that this model's meshes do not join for "
+            "other pipeline stages, so it waits for them and combines their norms. If they train "
+            "models of their own, pass group= with the ranks that hold this one. If they are "
+            "stages, name that mesh axis 'pp', or pass group=torch.distributed.group.WORLD.",
+            stacklevel=3,  # past the wrapper of `no_grad`
+        )
+    batches, device = _local_gradients(weights.holdings), _device(weights.holdings, group)
     norms = [
         torch.stack(
             foreach_norm(
@@ -111,9 +156,10 @@ def clip_grad_norm_(
         for _, measured, _ in batches
     ]
     if order == math.inf:
-        norm = _largest(weights, norms, device)
+        norm = _largest(weights, norms, device, group)
     else:
-        norm = _sum(weights, batches, [each.pow(order) for each in norms], device) ** (1 / order)
+        powers = [each.pow(order) for each in norms]
+        norm = _sum(weights, batches, powers, device, group) ** (1 / order)
     if not weights.holdings or weights.holdings[0].parameter.dtype != torch.float64:
         norm = norm.float()
 
@@ -128,15 +174,43 @@ def clip_grad_norm_(
     return norm
 
 
+def _check_group(group: object) -> None:
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("group does not include this rank. Pass the group that holds its model.")
+    raise TypeError(
+        f"group must be a ProcessGroup, such as mesh.get_group('dp'), not {type(group).__name__}"
+    )
+
+
+def _check_shards_within(members: set[int], holdings: Sequence[Holding]) -> None:
+    """Raise if a part of some gradient is on a rank that would not take part."""
+    parameters = [(h.name, h.parameter) for h in holdings if isinstance(h.parameter, DTensor)]
+    for (mesh, placements), name in {
+        (p.device_mesh, p.placements): n for n, p in parameters
+    }.items():
+        for dim in [dim for dim, each in enumerate(placements) if not each.is_replicate()]:
+            if outside := set(dist.get_process_group_ranks(mesh.get_group(dim))) - members:
+                raise ValueError(
+                    f"group lacks rank {min(outside)}, which holds a shard of {name}. Pass a group "
+                    "with all the ranks that hold this model."
+                )
+
+
 def _largest(
-    weights: _Weights, norms: Sequence[torch.Tensor], device: torch.device
+    weights: _Weights,
+    norms: Sequence[torch.Tensor],
+    device: torch.device,
+    group: dist.ProcessGroup | None,
 ) -> torch.Tensor:
+    """The largest of `norms` on any rank, or NaN if any is."""
     total = torch.zeros(2, dtype=torch.float64, device=device)
     for each in norms:  # a backend's MAX may drop a NaN, so it travels as a flag
         found = torch.stack([each.nan_to_num(0, math.inf).max(), each.isnan().max().double()])
         total = torch.maximum(total, found.to(device))
-    if not weights.alone:
-        dist.all_reduce(total, dist.ReduceOp.MAX)
+    if weights.size > 1:
+        dist.all_reduce(total, dist.ReduceOp.MAX, group)
     return total[0].masked_fill(total[1] > 0, math.nan)
 
 
@@ -145,11 +219,16 @@ def _sum(
     batches: Sequence[_Gradients],
     powers: Sequence[torch.Tensor],
     device: torch.device,
+    group: dist.ProcessGroup | None,
 ) -> torch.Tensor:
-    """The sum of `powers` over the job, with each piece of a gradient counted once.
+    """The sum of `powers` over the ranks, with each piece of a gradient counted once.
 
     Ranks that nothing joins are pipeline stages, or copies that are kept equal by other means. Only
     their values can tell which, so those are compared, on the device and at every call.
+
+    Each rank fills one row of a table. Its columns are the part of the rank's sum that certainly
+    counts, the part that another rank may repeat, a sample of its values, and its identity. Rows
+    that are equal in the last three columns are copies, and their second column counts once.
     """
 
     def weighted(stated: Sequence[bool]) -> torch.Tensor:
@@ -161,22 +240,25 @@ def _sum(
             )
         return total
 
-    if weights.alone:
-        return sum(
-            (each.sum().to(device) for each in powers),
-            torch.zeros((), dtype=torch.float64, device=device),
-        )
-    if weights.whole_job:
-        dist.all_reduce(total := weighted([False, True]))
-        return total
-    table = torch.zeros(dist.get_world_size(), 4, dtype=torch.float64, device=device)
-    own = [weighted([True]), weighted([False]), _sample(weights.holdings, device)]
-    table[dist.get_rank(), :3], table[dist.get_rank(), 3] = torch.stack(own), weights.identity
-    dist.all_reduce(table)
+    if weights.size == 1:
+        return weighted([False, True])
+    table = torch.zeros(weights.size, 4, dtype=torch.float64, device=device)
+    if weights.joins_all:
+        table[weights.row, 0].copy_(weighted([False, True]))
+    else:
+        own = [weighted([True]), weighted([False]), _sample(weights.holdings, device)]
+        table[weights.row, :3].copy_(torch.stack(own))
+    table[weights.row, 3].fill_(weights.identity)  # assigning a number would be a blocking upload
+    dist.all_reduce(table, group=group)
+    without_copies = table[:, :2].sum()
+    if weights.joins_all:
+        return without_copies
     for column in (3, 2, 1):
         table = table[table[:, column].argsort(stable=True)]
     repeats = (table[1:, 1:] == table[:-1, 1:]).all(dim=1)
-    return table[:, 0].sum() + table[0, 1] + table[1:, 1].masked_fill(repeats, 0).sum()
+    with_copies = table[:, 0].sum() + table[0, 1] + table[1:, 1].masked_fill(repeats, 0).sum()
+    # A rank whose meshes join all the ranks has counted every row, so this rank must do the same.
+    return torch.where((table[:, 3] == _JOINS_ALL).any(), without_copies, with_copies)
 
 
 def _sample(holdings: Sequence[Holding], device: torch.device) -> torch.Tensor:
@@ -193,20 +275,23 @@ def _sample(holdings: Sequence[Holding], device: torch.device) -> torch.Tensor:
     return (values * torch.arange(1, len(values) + 1, device=device).double().sqrt()).sum()
 
 
-def _weights_for(models: Sequence[nn.Module], stated: ReplicatedOver | None) -> _Weights:
-    """Worked out again only if something that they follow from has changed."""
+def _weights_for(
+    models: Sequence[nn.Module], stated: ReplicatedOver | None, group: dist.ProcessGroup | None
+) -> _Weights:
+    """The weights of `models`. They are worked out again only if what they follow from changes."""
     modules = [module for model in models for module in model.modules()]
     key: list[object] = [id(p) for module in modules for p in parameters_of(module).values()]
     key += [id(vars(module).get(OWNER)) for module in modules]
     key += [
         marks.version,
-        stated is None,
+        None if group is None else dist.get_process_group_ranks(group),
         *((id(part), mesh) for part, mesh in (stated or {}).items()),
     ]
     known = _known.get(models[0])
     if known is None or known[0] != key:
-        weights = _Weights(models, stated)
-        weights.uploads = known[1].uploads if known else weights.uploads
+        weights = _Weights(models, stated, group)
+        if known is not None:
+            weights.uploads, weights.warned = known[1].uploads, known[1].warned
         known = _known[models[0]] = key, weights
     return known[1]
 
@@ -235,12 +320,12 @@ def _local_gradients(holdings: Sequence[Holding]) -> list[_Gradients]:
     return list(batches.values())
 
 
-def _device(holdings: Sequence[Holding]) -> torch.device:
+def _device(holdings: Sequence[Holding], group: dist.ProcessGroup | None) -> torch.device:
     """Where the all-reduce runs: not always where gradients are, which may be offloaded."""
     first = holdings[0].parameter if holdings else torch.empty(0)
     kind = first.device_mesh.device_type if isinstance(first, DTensor) else first.device.type
-    if dist.is_initialized() and dist.group.WORLD is not None:
-        kinds = c10d.device_types(dist.group.WORLD)
+    if (group := dist.group.WORLD if group is None else group) is not None:
+        kinds = c10d.device_types(group)
         kind = kind if kind in kinds or not kinds else kinds[0]
     if kind == "cpu":
         return torch.device(kind)

@@ -23,7 +23,7 @@ _Axes = tuple[tuple[str, int], ...]  # each as its name and its lowest rank
 
 
 class _Copy(NamedTuple):
-    """One rank's part of a parameter or of its gradient."""
+    """One rank's part of a parameter or of its gradient. The fields follow those of `Holding`."""
 
     shard: int
     checksum: tuple[int, ...] | None
@@ -42,6 +42,7 @@ def check_replicas(model: nn.Module, *, replicated_over: ReplicatedOver | None =
         replicated_over: As for `clip_grad_norm_`.
 
     Raises:
+        TypeError: If `model` is not a module.
         RuntimeError: Naming what differs, over which mesh axis, and the likely cure.
     """
     if not isinstance(model, nn.Module):
@@ -61,6 +62,12 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
     """The global ranks that sent an inf or NaN in `model`'s last backward, by parameter name.
 
     Every rank of the job must call it; all get one answer.
+
+    Args:
+        model: This rank's model, or its pipeline stage.
+
+    Returns:
+        The ranks for each parameter that was affected. It is empty if all gradients were finite.
 
     Raises:
         ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`.
@@ -82,6 +89,7 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
 
 
 def from_everyone(value: _T) -> list[_T]:
+    """Every rank's `value`, in the order of their ranks. All ranks of the job must call it."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if dist.is_initialized():
         dist.all_gather_object(values, value)
@@ -103,9 +111,10 @@ def _report(model: nn.Module, stated: ReplicatedOver | None) -> dict[tuple[str, 
 
 
 def _checksum(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
-    """Of the local bits. Weights are odd and differ by position, so any one flip changes it.
+    """A weighted sum of the bits of this rank's part of `tensor`.
 
-    Words have at most 32 bits: in a wider one, an even number of flipped top bits would cancel.
+    The weights are odd and differ by position, so any one flipped bit changes the sum. It adds
+    words of at most 32 bits, because in wider ones an even number of flipped top bits would cancel.
     """
     if tensor is None:
         return None

@@ -41,7 +41,7 @@ class Holding(NamedTuple):
     shard: int  # which of them this rank holds
     span: tuple[Line, ...]  # the axes over which the pieces and their copies lie
     reduced_over: tuple[Line, ...]  # those of them on which something keeps the copies equal
-    stated: bool  # by the user, so that no other rank holds a copy
+    stated: bool  # whether `replicated_over` names it, so that no rank outside `span` has a copy
 
 
 class Ownership:
@@ -49,9 +49,10 @@ class Ownership:
 
     def __init__(self, models: Sequence[nn.Module], replicated_over: ReplicatedOver | None) -> None:
         parameters: dict[int, tuple[str, nn.Parameter]] = {}
+        # By a parameter's `id`: the axes on which FSDP2, DDP or `replicate` reduces it, and those
+        # on which `mark_partial` has it summed.
         self._data, self._marked = dict[int, list[Line]](), dict[int, list[Line]]()
-        self._ignored: set[int] = set()
-        self.may_differ = replicated_over is not None  # another rank may hold more than this one
+        self._ignored: set[int] = set()  # the `id` of each parameter on an ignore list
         self.meshes: dict[DeviceMesh, None] = {}
         for model in models:
             parameters |= self._read(model)
@@ -96,32 +97,35 @@ class Ownership:
                 self._data[id(param.parameter)] = lines
         for reducer in ddp_reducers_of(model):
             self._lines(reducer.mesh)
-            self.may_differ |= reducer.ignores
             self._reduces(
                 reducer.model, reducer.parameters(), Line(reducer.axis.name, reducer.axis.ranks)
             )
-        if ignored_by_ddp(model) and (ddp := ddp_around(model)) is not None:
-            self._reduces(model, model.parameters(), _line("DDP", ddp.process_group))
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
-                self._reduces(
-                    module.module, module.parameters(), _line("DDP", module.process_group)
-                )
+                self._read_ddp(module)
             for name, parameter in module.named_parameters(recurse=False):
                 parameter = sharded.get((module, name), parameter)
                 found[id(parameter)] = names[id(parameter)], parameter
                 if (mesh := marks.marked_mesh([(module, name)])) is not None:
                     self._marked[id(parameter)] = self._lines(mesh)
+        # `model` may be the module inside a DDP, which it has no reference to. The search is slow.
+        if self._data.keys().isdisjoint(found) and (ddp := ddp_around(model)) is not None:
+            self._read_ddp(ddp)
         return found
 
+    def _read_ddp(self, ddp: DistributedDataParallel) -> None:
+        if (mesh := getattr(ddp, "device_mesh", None)) is not None:
+            self.meshes[mesh] = None
+        self._reduces(ddp.module, ddp.parameters(), _line("DDP", ddp.process_group))
+
     def _reduces(self, model: nn.Module, parameters: Iterable[nn.Parameter], line: Line) -> None:
+        """Note that `parameters` are reduced over `line`, but for those that `model` ignores."""
         names = ignored_by_ddp(model)
         # Stock DDP's reducer looks up a root's own parameter with a dot before its name.
         root = "." if line.name == "DDP" else ""
         named = [(name if "." in name else root + name, p) for name, p in model.named_parameters()]
         ignored = {id(parameter) for name, parameter in named if name in names}
         self._ignored |= ignored
-        self.may_differ |= bool(names)
         for parameter in parameters:
             if id(parameter) not in ignored:
                 self._data[id(parameter)] = [*self._data.get(id(parameter), ()), line]
@@ -131,6 +135,13 @@ class Ownership:
             return []
         self.meshes[mesh] = None
         return _lines(mesh)
+
+
+def pipeline_axes(meshes: Iterable[DeviceMesh]) -> list[Line]:
+    """The axes named `pp` of the meshes that `meshes` were cut from."""
+    roots = dict.fromkeys(map(root_mesh, meshes))
+    named = [root for root in roots if "pp" in (root.mesh_dim_names or ())]
+    return sorted({_line("pp", root.get_group("pp")) for root in named})
 
 
 def _line(name: str, group: dist.ProcessGroup) -> Line:
@@ -143,6 +154,7 @@ def _lines(mesh: DeviceMesh) -> list[Line]:
 
 
 def _shard(parameter: torch.Tensor) -> tuple[int, int]:
+    """How many different pieces `parameter` has, and which of them this rank holds."""
     count, index = 1, 0
     if isinstance(parameter, DTensor):
         mesh = parameter.device_mesh
@@ -155,7 +167,7 @@ def _shard(parameter: torch.Tensor) -> tuple[int, int]:
 
 
 def _by_parameter(stated: ReplicatedOver, known: Collection[int]) -> dict[int, DeviceMesh | None]:
-    """By a parameter's `id`. Of two statements the later holds."""
+    """The stated meshes by a parameter's `id`. If one is named twice, the later entry holds."""
     found: dict[int, DeviceMesh | None] = {}
     for part, mesh in stated.items():
         if mesh is not None and not isinstance(mesh, DeviceMesh):
@@ -173,8 +185,9 @@ def _by_parameter(stated: ReplicatedOver, known: Collection[int]) -> dict[int, D
 def ranks_in(lines: Iterable[Line]) -> int:
     """The size of the grid that `lines` span. They may be axes of several meshes, and so overlap.
 
-    A mesh numbers its ranks as digits do. An axis of `size` ranks that lie `stride` apart takes the
-    digits from `stride` up to `stride * size`, and the grid has every digit that any axis takes.
+    A rank's number is its mesh coordinate in row-major order, so each axis is like a digit of that
+    number. An axis of `size` ranks that lie `stride` apart covers the place values from `stride` up
+    to `stride * size`. The grid covers every place value that any of its axes does.
     """
     sets = {frozenset(line.ranks) for line in lines}
     spans, size, reached = [], 1, 1
@@ -188,7 +201,7 @@ def ranks_in(lines: Iterable[Line]) -> int:
 
 
 def _digits(ranks: Sequence[int]) -> list[tuple[int, int]] | None:
-    """The ranges of digits in which `ranks` differ, or None if they form no grid."""
+    """The ranges of place values in which `ranks` differ, or None if they form no grid."""
     offsets, found = [rank - ranks[0] for rank in ranks], []
     while len(offsets) > 1:
         stride = offsets[1]
