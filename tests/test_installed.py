@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch import python
-from tests.test_run import RUN, TRAIN
+from tests.support.scripts import RUN, TRAIN
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "examples" / "quickstart.py"

@@ -121,3 +121,29 @@ def test_the_check_notices(module, line, fault):
     files = sources()
     files[f"shardsync.{module}"] += line
     assert any(fault in found for found in faults(files))
+
+
+def imported_tests(files):
+    """Each import of one test file by another. What they share belongs in `tests/support/`."""
+    tests = {module for module in files if module.rpartition(".")[2].startswith("test_")}
+    return [
+        f"{module} imports {other}"
+        for module, text in files.items()
+        for other in sorted(imports(module, text, tests))
+    ]
+
+
+def test_no_test_file_is_imported():
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
+        for path in (ROOT / "tests").rglob("*.py")
+    }
+    assert len(files) > 50 and imported_tests(files) == []
+
+
+@pytest.mark.parametrize(
+    "line", ["from tests.a.test_b import f", "from . import test_b", "import tests.a.test_b"]
+)
+def test_the_check_notices_an_imported_test_file(line):
+    files = {"tests.a.test_a": line, "tests.a.test_b": ""}
+    assert imported_tests(files) == ["tests.a.test_a imports tests.a.test_b"]

@@ -2,43 +2,22 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
+from torch.nn.parallel import DistributedDataParallel
 
+import shardsync
 from shardsync._cli.main import main
+from shardsync._reduce.warning import warn
 from tests.support.launch import python
+from tests.support.scripts import RUN, TRAIN
 
-RUN = ["-m", "shardsync", "run"]
 REPORT = """
 import json, sys, torch
 print(json.dumps([__name__, sys.argv[1:], sys.path[0], "torch._dynamo" in sys.modules,
                   sys.stdout.write_through, getattr(sys, "customised", False)]))
 sys.exit(7)
-"""
-TRAIN = """
-import os, sys, time
-{first}
-import torch, torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-
-def train(rank=None, store=None):
-    dist.init_process_group("gloo", **({{}} if store is None else
-        {{"init_method": "file://" + store, "rank": rank, "world_size": 2}}))
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
-    for model in (fully_shard(torch.nn.Linear(3, 3), mesh=mesh), ddp):
-        model(torch.ones(3)).sum().backward()
-        import shardsync
-        print("wire", shardsync.explain(model).buckets[0].transfers[0].wire + ".", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
-    time.sleep(0.25)
-
-if __name__ == "__main__":
-    if "RANK" in os.environ:
-        train()
-    else:
-        torch.multiprocessing.spawn(train, (os.path.abspath("store"),), 2)
 """
 
 
@@ -91,3 +70,81 @@ def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *arguments])
     assert message in capsys.readouterr().err
+
+
+def test_a_torch_without_a_replaced_method_is_refused_before_the_script_starts(capsys):
+    with (
+        mock.patch.object(DistributedDataParallel, "_pre_forward", None),
+        pytest.raises(SystemExit),
+    ):
+        main(["run", __file__])
+    assert "lacks DistributedDataParallel._pre_forward" in capsys.readouterr().err
+
+
+ENVIRONMENT = """
+import json, os
+first = dict(os.environ)
+import torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+print(json.dumps([first, dict(os.environ)]))
+"""
+
+
+@pytest.mark.slow
+def test_the_script_has_its_own_environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # this process's torch has set it
+    (script := tmp_path / "script.py").write_text(ENVIRONMENT)
+    plain, ours = (json.loads(python(*prefix, script).stdout) for prefix in ([], RUN))
+    for theirs, own in zip(plain, ours, strict=True):
+        changed = {name for name, _ in theirs.items() ^ own.items()}
+        assert changed == {"SHARDSYNC_RUN", "PYTHONPATH"}
+
+
+WARN = """
+import warnings
+warnings.simplefilter("ignore")
+import shardsync
+from shardsync._reduce.warning import warn
+try:
+    warn("not the mean")
+    print("went on.")
+except shardsync.GradientWarning as error:
+    print(f"stopped: {error}.")
+"""
+
+
+@pytest.mark.slow
+def test_strict_makes_the_warning_an_error_on_every_rank_whatever_the_filters(tmp_path):
+    (script := tmp_path / "script.py").write_text(WARN)
+    assert python(*RUN, "--strict", script, ranks=2).stdout.count("stopped: not the mean.") == 2
+    assert python(*RUN, script).stdout == "went on.\n"
+
+
+def test_without_strict_it_is_a_warning():
+    with pytest.warns(shardsync.GradientWarning, match="not the mean"):
+        warn("not the mean")
+    assert issubclass(shardsync.GradientWarning, UserWarning)
+
+
+LEFT = """
+{first}
+import torch, torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+hooked = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
+hooked.register_comm_hook(None, allreduce_hook)
+hooked(torch.ones(3))
+class DeepSpeedEngine(torch.nn.Sequential): pass
+engine = DeepSpeedEngine(torch.nn.Embedding(3, 3))
+torch.optim.SGD(engine.parameters()).step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["run", "enable"])
+def test_the_message_at_exit_names_what_was_not_taken(how, tmp_path):
+    first = "import shardsync; shardsync.enable()" * (how == "enable")
+    (script := tmp_path / "script.py").write_text(LEFT.format(first=first))
+    lines = python(*RUN * (how == "run"), script).stderr.splitlines()
+    (line,) = [line for line in lines if "took over nothing" in line]
+    assert line.endswith("It did not take Linear from DDP; Embedding from DeepSpeed.")

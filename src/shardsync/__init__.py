@@ -1,11 +1,15 @@
 """Gradient reduction for PyTorch: `fully_shard(block, mesh=mesh["dp"], reduce=shardsync)`."""
 
+from ._cli import environment as _environment  # noqa: F401  (before anything imports torch)
+
+# isort: split
 from . import _legacy  # noqa: F401
 from ._ddp.api import register_comm_hook, replicate
 from ._ddp.ddp_hook import HookState, ddp_hook
 from ._fsdp.api import fully_shard
 from ._plan.marks import mark_partial
 from ._plan.policy import ReducePolicy
+from ._reduce.warning import GradientWarning
 from ._tools.accumulation import Accumulation
 from ._tools.attachment import attach, detach
 from ._tools.clipping import clip_grad_norm_
@@ -21,6 +25,7 @@ __all__ = [
     "Accumulation",
     "BucketReport",
     "Comparison",
+    "GradientWarning",
     "HookState",
     "ParameterReport",
     "ReducePolicy",

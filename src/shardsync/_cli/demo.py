@@ -10,6 +10,7 @@ from .._demo import job, ranks, text
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
+    """Add this command and its flags to the subparsers `commands`."""
     demo = commands.add_parser(
         "demo",
         help="train a small model and check its gradients",
@@ -23,6 +24,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def main(demo: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    """Run the demo, and return 0 if its gradients were right."""
     if arguments.steps < 1:
         demo.error(f"--steps must be at least 1, not {arguments.steps}")
     device = arguments.device or ranks.best_device()

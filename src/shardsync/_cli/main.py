@@ -7,6 +7,7 @@ from . import demo, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default this process's own, and return its exit code."""
     # An abbreviation could be taken for one of the script's own flags.
     parser = argparse.ArgumentParser(prog="shardsync", allow_abbrev=False)
     commands = parser.add_subparsers(dest="name", required=True)

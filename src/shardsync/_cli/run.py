@@ -6,6 +6,7 @@ environment, once that starts a process group.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,31 +16,38 @@ from pathlib import Path
 from typing import Any
 
 from .._plan.policy import CHOICES, ReducePolicy
+from .._reduce.warning import STRICT
 from .._tools.switch import enable_for_run
+from .._torch import first_forward
 from .._torch.version import check_version
+from .environment import BEFORE_IMPORT
 
 STARTUP = Path(__file__).with_name("startup")
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
+    """Add this command and its flags to the subparsers `commands`."""
     parser = commands.add_parser(
         "run",
         allow_abbrev=False,
-        usage="%(prog)s [policy flags] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--strict] [policy flags] (SCRIPT | -m MODULE) [ARGS ...]",
         help="run a training script with its gradients reduced by shardsync",
         description="Run a script unchanged, and take over the gradient reduction of every FSDP2 "
-        "or DDP model in it. The flags before the script are the fields of ReducePolicy.",
+        "or DDP model in it. Apart from --strict, the flags before the script are the fields of "
+        "ReducePolicy.",
     )
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", choices=choices, default=choices[0])
     parser.add_argument("--seed", type=int, default=0, help="of a narrow wire's rounding")
     parser.add_argument("--watch", action="store_true", help="for find_nonfinite")
+    parser.add_argument("--strict", action="store_true", help="make GradientWarning an error")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module by name")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser
 
 
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    """Replace this process with the script's. Bad arguments end it through `parser.error`."""
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         parser.error("name a SCRIPT, or -m MODULE")
@@ -53,19 +61,22 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
         ReducePolicy(**fields)
         check_version()
+        first_forward.check_methods()
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
 
     with tempfile.NamedTemporaryFile(prefix="shardsync-run-", delete=False) as receipt:
         settings = {"policy": fields, "receipt": receipt.name, "process": os.getpid()}
-    path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-    os.environ.update(SHARDSYNC_RUN=json.dumps(settings), PYTHONPATH=path)
+    path = os.pathsep.join(filter(None, [str(STARTUP), BEFORE_IMPORT.get("PYTHONPATH")]))
+    environment = BEFORE_IMPORT | {"SHARDSYNC_RUN": json.dumps(settings), "PYTHONPATH": path}
+    if arguments.strict:
+        environment[STRICT] = "1"
     script = ["-m" if arguments.module else "--", *command]
-    os.execv(sys.executable, [sys.executable, *_interpreter_flags(), *script])
+    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *script], environment)
 
 
 def _interpreter_flags() -> list[str]:
-    """Those that this Python was started with, such as torchrun's `-u`."""
+    """The flags that this Python was started with, such as torchrun's `-u`."""
     *flags, last = ["", *sys.orig_argv[1 : -len(sys.argv)]]
     if last.startswith("-") and last.endswith("m"):  # `-m`, or as in `-um`
         last = last[:-1].rstrip("-")
@@ -73,10 +84,18 @@ def _interpreter_flags() -> list[str]:
 
 
 def start(fields: dict[str, Any], receipt: str) -> None:
-    """What `sitecustomize` calls. A byte in the file `receipt` says that a model was taken."""
+    """Enable shardsync in one process of the run. `sitecustomize` calls this.
 
-    def sign() -> None:
-        if os.path.exists(receipt):
-            Path(receipt).write_bytes(b"1")
+    Args:
+        fields: Those of the `ReducePolicy`.
+        receipt: The file from which the run's first process makes its message at exit. Each model
+            adds a line of JSON: null if it was taken, and otherwise its description.
+    """
 
-    enable_for_run(ReducePolicy(**fields), sign)
+    def report(left: str | None) -> None:
+        with contextlib.suppress(OSError):  # the first process has ended, and removed the file
+            descriptor = os.open(receipt, os.O_WRONLY | os.O_APPEND)
+            with open(descriptor, "w") as file:
+                print(json.dumps(left), file=file)
+
+    enable_for_run(ReducePolicy(**fields), report)

@@ -23,6 +23,10 @@ from .._torch.autograd import compiled_autograd_is_on
 from .._torch.fsdp_group import groups_of
 from .._torch.version import check_version
 from .attachment import Parts, attach_parts, warn_of_unreduced
+from .foreign import ForeignModels
+
+# Is told of each model that is seen: None if shardsync reduces it, and otherwise its description.
+Report = Callable[[str | None], object]
 
 
 class _Switch:
@@ -30,14 +34,19 @@ class _Switch:
 
     def __init__(self) -> None:
         self.policy: ReducePolicy | None = None
-        self.paused = self.touched = False  # the latter: the script has set the switch itself
-        self.on_use: Callable[[], object] = lambda: atexit.unregister(_warn_if_unused)
-        self.stop_listening: Callable[[], None] = lambda: None
+        self.paused = False  # while `compare` runs its trials
+        self.touched = False  # whether the script has called `enable` or `disable` itself
+        self.listeners = contextlib.ExitStack()  # closing it removes all that `enable` installed
         self.rank = int(os.environ.get("RANK", 0))
+        self.seen: dict[str | None, None] = {}  # all that was reported, for the message at exit
+        self.report_to_run: Report | None = None  # under `shardsync run`, which gives that message
         self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def take(self, model: nn.Module) -> bool:
-        """Whether `model` is dealt with. What its owner has attached or detached stays as it is."""
+        """Attach `model` if that is possible, and return False if it should be offered again.
+
+        A model that the script has attached or detached itself stays as it is.
+        """
         if self.policy is None or self.paused:
             return False
         self.rank = dist.get_rank()
@@ -49,19 +58,28 @@ class _Switch:
             groups = groups_of(*model.modules())
             ours = any(group.hooks for group in groups)
             parts = Parts([group for group in groups if not is_decided(group)], [], [])
-            what = f"{type(model).__name__} from FSDP2, in {len(parts.groups)} parameter groups"
+            count = len(parts.groups or groups)
+            what = f"{type(model).__name__} from FSDP2, in {count} parameter groups"
         if any(parts) and self._attach(parts, self.policy, what):
             self._taken.add(model)
             warn_of_unreduced(model)
             if self.rank == 0:
                 _say(f"shardsync has taken over {what}, with {as_code(self.policy)}")
             ours = True
-        if ours:
-            self.on_use()
+        self._report(None if ours else what)
         return True
 
+    def leave(self, what: str, reason: str) -> None:
+        """Say that a model of another library, described by `what`, is not taken over."""
+        self._report(what)
+        if (dist.get_rank() if dist.is_initialized() else self.rank) == 0:
+            warnings.warn(f"shardsync has not taken over {what}: {reason}", stacklevel=1)
+
     def give_way(self, ddp: DistributedDataParallel, hook: object) -> None:
-        """DDP takes only one communication hook, and the model's own may come after a forward."""
+        """Detach a DDP that `enable` took, because the script now registers a hook of its own.
+
+        DDP takes only one communication hook, and the script's may come after a forward.
+        """
         if ddp in self._taken and attached.state_of(ddp) is not None:
             self._taken.discard(ddp)
             stock.renew_reducer(ddp, finish_backward=True)
@@ -79,6 +97,11 @@ class _Switch:
             return False
         return True
 
+    def _report(self, left: str | None) -> None:
+        if left not in self.seen and self.report_to_run is not None:
+            self.report_to_run(left)
+        self.seen[left] = None
+
 
 _switch = _Switch()
 
@@ -88,7 +111,8 @@ def enable(reduce: Reduce = DEFAULT) -> None:
 
     Call it on every rank. A model that cannot be taken is left to stock, with a warning. One that
     you attach or detach yourself stays as it is. Rank 0 logs each model that is taken, and warns at
-    exit if there was none.
+    exit if there was none. It also warns of FSDP1, SimpleFSDP and DeepSpeed models, which cannot be
+    taken, at their first optimiser step.
 
     Args:
         reduce: The `shardsync` module for the default policy, or a `ReducePolicy`. A second call
@@ -96,33 +120,39 @@ def enable(reduce: Reduce = DEFAULT) -> None:
 
     Raises:
         TypeError: If `reduce` is neither.
-        RuntimeError: If the installed torch is untested.
+        RuntimeError: If the installed torch is untested, or lacks a method that must be replaced.
     """
     policy = as_policy(reduce, "To end it, call shardsync.disable().")
     check_version()
     if _switch.policy is None:
-        _switch.stop_listening = first_forward.listen(_switch.take, _switch.give_way)
+        _switch.listeners.callback(first_forward.listen(_switch.take, _switch.give_way))
+        _switch.listeners.callback(ForeignModels(_switch.leave).remove)
         atexit.register(_warn_if_unused)
     _switch.policy, _switch.touched = policy, True
 
 
 def disable() -> None:
     """End `enable`. The models that it has taken stay attached until you `detach` them."""
-    _switch.stop_listening()
+    _switch.listeners.close()
     _switch.policy, _switch.touched = None, True
     atexit.unregister(_warn_if_unused)
 
 
-def enable_for_run(policy: ReducePolicy, on_use: Callable[[], object]) -> None:
-    """For `shardsync run`, which warns at exit by itself, and for all of its processes."""
+def enable_for_run(policy: ReducePolicy, report: Report) -> None:
+    """`enable` for `shardsync run`, unless the script has already set the switch itself.
+
+    The command gives one message at exit for all of its processes, so each model goes to `report`.
+    """
     if not _switch.touched:
         enable(policy)
-    _switch.on_use()
-    _switch.on_use = on_use
+    _switch.report_to_run = report
+    for each in _switch.seen:
+        report(each)
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
+    """Take no model in this block."""
     was, _switch.paused = _switch.paused, True
     try:
         yield
@@ -137,7 +167,7 @@ def _warn(what: str, reason: str) -> None:
 
 
 def _say(line: str) -> None:
-    """Seen even if the program has not set logging up, or has left it at warnings."""
+    """Log `line` so that it shows even if logging is not set up, or is left at warnings."""
     if logger.level == logging.NOTSET:
         logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     if logger.hasHandlers():
@@ -147,9 +177,14 @@ def _say(line: str) -> None:
 
 
 def _warn_if_unused() -> None:
-    if (dist.get_rank() if dist.is_initialized() else _switch.rank) == 0:
+    rank = dist.get_rank() if dist.is_initialized() else _switch.rank
+    if rank != 0 or None in _switch.seen or _switch.report_to_run is not None:
+        return
+    if left := "; ".join(filter(None, _switch.seen)):
+        logger.warning(f"shardsync was enabled, but took over nothing. It did not take {left}.")
+    else:
         logger.warning(
-            "shardsync was enabled, but took over nothing: no FSDP2 or DDP model that it could "
-            "take ran in this process. Ranks that it started need `shardsync run`, or a call to "
-            "shardsync.enable() of their own."
+            "shardsync was enabled, but took over nothing: it saw no FSDP2 or DDP model run in "
+            "this process. If the ranks are other processes, they need `shardsync run`, or a call "
+            "to shardsync.enable() of their own."
         )

@@ -1,4 +1,4 @@
-"""Python imports this at start-up in every process under `shardsync run`, which see.
+"""Python imports this at start-up in every process that `shardsync run` reaches.
 
 Most such processes never train, and a script may set variables that torch's compiler reads when
 it is imported. So this imports nothing of weight, and enables shardsync only once the process calls
@@ -6,7 +6,6 @@ it is imported. So this imports nothing of weight, and enables shardsync only on
 """
 
 import atexit
-import contextlib
 import functools
 import importlib.util
 import json
@@ -56,26 +55,36 @@ class _AfterTorch:
     def _enable(self) -> None:
         if not self._started:
             self._started = True
+            known = set(os.environ)
             try:
                 run = importlib.import_module("shardsync._cli.run")
                 run.start(self._settings["policy"], self._settings["receipt"])
             except (ImportError, RuntimeError) as error:  # as in another Python than ours
                 print(f"shardsync cannot reach process {os.getpid()}: {error}", file=sys.stderr)
+            # Importing torch's compiler has set variables that the script may still want to set.
+            for name in set(os.environ) - known:
+                del os.environ[name]
 
 
 def _warn_if_unused(settings: "dict[str, Any]") -> None:
+    """At the exit of the run's first process, say so if no process has taken a model."""
     if os.getpid() != settings["process"]:
         return
-    with contextlib.suppress(FileNotFoundError):
-        used = os.path.getsize(settings["receipt"])
+    try:
+        with open(settings["receipt"]) as receipt:
+            seen = dict.fromkeys(json.loads(line) for line in receipt if line.endswith("\n"))
         os.remove(settings["receipt"])
-        if not used and os.environ.get("RANK", "0") == "0":
-            print(
-                "Warning: shardsync run took over nothing: no FSDP2 or DDP model that it could "
-                "take ran in this process, or in any that it started. It cannot reach ranks that "
-                "do not inherit its environment; call shardsync.enable() in those.",
-                file=sys.stderr,
-            )
+    except FileNotFoundError:
+        return
+    if None in seen or os.environ.get("RANK", "0") != "0":
+        return
+    cause = (
+        "It saw no FSDP2 or DDP model run in this process, or in any that it started. If the ranks "
+        "do not inherit its environment, call shardsync.enable() in them."
+    )
+    if seen:
+        cause = f"It did not take {'; '.join(seen)}."
+    print(f"Warning: shardsync run took over nothing. {cause}", file=sys.stderr)
 
 
 def _start() -> None:
