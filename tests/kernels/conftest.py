@@ -33,7 +33,7 @@ def path(request):
 
         threads = 3 if request.param == "numba-in-threads" else 1
         with (
-            mock.patch.object(numba_ops, "GRAIN", 64),
+            mock.patch.object(numba_ops.tuning, "GRAIN", 64),
             mock.patch("torch.get_num_threads", lambda: threads),
         ):
             yield SimpleNamespace(kernels=numba_ops.NumbaKernels(), device="cpu")

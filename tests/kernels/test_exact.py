@@ -197,7 +197,7 @@ def test_numba_streams_large_buckets_with_the_same_bits(dtype, scale):
     slots = [Slot((3, 5), 0), Slot((3001, 2203), 0), Slot((37, 1001), 1)]
     generator, memory, wire = torch.Generator().manual_seed(0), Guarded("cpu"), Wire(dtype)
     layout = plan(slots, 2, wire)
-    assert wire.nbytes(layout.size) >= numba_ops.loops.STREAM_BYTES
+    assert wire.nbytes(layout.size) >= numba_ops.tuning.STREAM_BYTES
     tensors = [values(slot.shape, dtype, generator) for slot in slots]
 
     def results(kernels):

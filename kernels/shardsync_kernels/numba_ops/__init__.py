@@ -1,31 +1,39 @@
-"""The kernels compiled for the CPU by Numba. This file checks, and calls those of `loops`."""
+"""The kernels for the CPU, compiled by Numba.
 
-import functools
-import itertools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+This file checks a call's arguments, turns them into the arrays of `tables`, and has `threads` run a
+kernel from `loops`. The kernels are built from `sums` and `tiles`, and those from `formats` and
+`intrinsics`. `compiling` owns the cache on disk, and `tuning` holds the constants to tune.
+"""
 
-import numpy
+from collections.abc import Iterable, Sequence
+from typing import cast
+
 import torch
 
 from .. import addresses
-from ..layout import Layout, per_layout
+from ..layout import Layout
+from ..protocol import Tensors
 from ..torch_ops import TorchKernels
-from ..wire import CELL, Wire
-from . import loops
-
-# A thread is woken only for at least this many values, which take longer than waking it.
-GRAIN = 256 * 1024
+from ..wire import Wire
+from . import loops, tables, threads
+from .formats import form_of
 
 
 class NumbaKernels(TorchKernels):
-    """Implements `Kernels`, which documents the methods. What the loops lack goes to torch."""
+    """Implements `Kernels`, which documents the methods. Other dtypes go to torch's operations."""
 
     name = "numba"
 
     def supports(self, dtype: torch.dtype) -> bool:
         return dtype in addresses.KINDS
+
+    def can_reduce_part(self, dtypes: Iterable[torch.dtype], wire: Wire, out_wire: Wire) -> bool:
+        exact = not (wire.narrow or out_wire.narrow)
+        return exact and {*dtypes, wire.dtype, out_wire.dtype} <= addresses.KINDS.keys()
+
+    def prepare(self, layout: Layout, tensors: Tensors, rank: int | None = None) -> Tensors:
+        table = tables.tensor_table(layout, tensors, rank)
+        return tensors if table is None else cast(Tensors, table)
 
     def pack(
         self,
@@ -39,21 +47,23 @@ class NumbaKernels(TorchKernels):
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
         accumulate: bool = False,
+        skip: range | None = None,
     ) -> None:
-        if not addresses.supported(tensors, wire):
+        table = tables.tensor_table(layout, tensors, None) if _has_code_for(wire) else None
+        if table is None:
             super().pack(
                 layout, tensors, out, wire,
                 scale=scale, order=order, key=key, watch=watch, accumulate=accumulate,
             )  # fmt: skip
             return
-        layout.check(tensors)
-        addresses.check_rows([out], wire, layout.size, layout.world)
-        dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-        _in_threads(
-            loops.pack, layout.size, layout.world, _array(addresses.words(dense)),
-            *_pack_tables(layout, order), out.data_ptr(), _format(wire), layout.size,
+        arguments = (
+            table.addresses, table.kinds, *tables.slots(layout, order),
+            addresses.of_rows(out, wire, layout.size, layout.world), form_of(wire), layout.size,
             scale, _address(key), _address(watch), accumulate,
         )  # fmt: skip
+        # `watch` has to see every value, and a narrow wire cannot be cut at any column.
+        for columns in _outside(layout, None if watch is not None or wire.narrow else skip):
+            threads.run(loops.pack, columns, layout.world, *arguments)
 
     def reduce(
         self,
@@ -66,14 +76,15 @@ class NumbaKernels(TorchKernels):
         rank: int = 0,
         divisor: float = 1.0,
     ) -> None:
-        if not addresses.supported(targets, wire):
+        table = tables.tensor_table(layout, targets, rank) if _has_code_for(wire) else None
+        if table is None:
             super().reduce(layout, sources, wire, targets, accumulate, rank=rank, divisor=divisor)
             return
-        words = addresses.target_words(layout, targets, accumulate, rank)
-        rows = _rows(sources, wire, layout.size)
-        _in_threads(
-            loops.reduce, layout.size, len(rows), _array(words), _shards(layout, rank),
-            _array([rows]), _format(wire), layout.size, divisor,
+        rows = tables.rows(sources, wire, layout.size)
+        threads.run(
+            loops.reduce, range(layout.size), _height(len(rows)),
+            table.addresses, table.kinds, tables.flags(layout, accumulate),
+            tables.shards(layout, rank), rows, len(rows), form_of(wire), layout.size, divisor,
         )  # fmt: skip
 
     def unpack(
@@ -83,16 +94,21 @@ class NumbaKernels(TorchKernels):
         wire: Wire,
         targets: Sequence[torch.Tensor],
         accumulate: Sequence[bool],
+        *,
+        skip: range | None = None,
     ) -> None:
-        if not addresses.supported(targets, wire):
-            super().unpack(layout, parts, wire, targets, accumulate)
+        table = tables.tensor_table(layout, targets, 0) if _has_code_for(wire) else None
+        if table is None or (skip and wire.narrow):
+            super().unpack(layout, parts, wire, targets, accumulate, skip=skip)
             return
-        words = addresses.target_words(layout, targets, accumulate, 0)
-        _in_threads(
-            loops.reduce, layout.size, 1, _array(words), _shards(layout, 0),
-            _array([[part.data_ptr()] for part in parts]), _format(wire),
-            addresses.part_size(layout, parts, wire), 1.0,
+        size = addresses.part_size(layout, len(parts), wire)
+        arguments = (
+            table.addresses, table.kinds, tables.flags(layout, accumulate),
+            tables.shards(layout, 0), tables.parts(parts, wire, size, skip), 1, form_of(wire),
+            size, 1.0,
         )  # fmt: skip
+        for columns in _outside(layout, skip):
+            threads.run(loops.reduce, columns, 1, *arguments)
 
     def relay(
         self,
@@ -105,76 +121,74 @@ class NumbaKernels(TorchKernels):
         key: torch.Tensor | None = None,
         accumulate: bool = False,
     ) -> None:
-        if not addresses.supported((), wire, out_wire):
+        size = out_wire.values(out.numel())
+        if not (size and _has_code_for(wire) and _has_code_for(out_wire)):
             super().relay(
                 sources, wire, out, out_wire, divisor=divisor, key=key, accumulate=accumulate
             )
             return
-        size = out_wire.values(out.numel())
-        addresses.check_rows([out], out_wire, size, 1)
-        rows = _rows(sources, wire, size)
-        _in_threads(
-            loops.relay, size, len(rows), _array(rows), _format(wire), out.data_ptr(),
-            _format(out_wire), size, divisor, _address(key), accumulate,
+        aligned = bool(wire.narrow or out_wire.narrow)
+        rows = tables.rows(sources, wire, size, aligned)
+        threads.run(
+            loops.relay, range(size), _height(len(rows)), rows, form_of(wire),
+            addresses.of_rows(out, out_wire, size, 1, aligned), form_of(out_wire), size,
+            divisor, _address(key), accumulate,
+        )  # fmt: skip
+
+    def reduce_part(
+        self,
+        layout: Layout,
+        tensors: Sequence[torch.Tensor | None],
+        sources: Sequence[torch.Tensor],
+        wire: Wire,
+        out: torch.Tensor,
+        out_wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        *,
+        part: int,
+        divisor: float = 1.0,
+    ) -> None:
+        own = tables.tensor_table(layout, tensors, None)
+        table = tables.tensor_table(layout, own if own and targets is tensors else targets, 0)
+        if own is None or table is None or not self.can_reduce_part((), wire, out_wire):
+            raise self.part_refusal("reduce_part")
+        size = out.numel()
+        others = tables.rows(sources, wire, size) if size else ()
+        count = len(others) + 1
+        if layout.world != 1 or size * count != layout.size or not 0 <= part < count:
+            raise ValueError(
+                f"part={part} with {count - 1} other rows of {size} values does not fit the "
+                f"layout, which must be one row that is cut into {count} parts of that size. It "
+                f"has {layout.world} of {layout.size} values."
+            )
+        threads.run(
+            loops.reduce_part, range(part * size, (part + 1) * size), count,
+            own.addresses, own.kinds, table.addresses, table.kinds,
+            tables.flags(layout, accumulate), tables.shards(layout, 0), others, form_of(wire),
+            addresses.of_rows(out, out_wire, size, 1), form_of(out_wire), part, size, divisor,
         )  # fmt: skip
 
 
-_array = functools.partial(numpy.array, dtype=numpy.int64)
+def _has_code_for(wire: Wire) -> bool:
+    return wire.coded or wire.dtype in addresses.KINDS
 
 
 def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return 0 if tensor is None else addresses.of([tensor])[0]
 
 
-def _format(wire: Wire) -> int:
-    return loops.NARROW_FORMATS[wire.narrow] if wire.narrow else addresses.KINDS[wire.dtype]
+def _height(rows: int) -> int:
+    """Give the number of rows to sum, after checking that there are any."""
+    if not rows:
+        raise ValueError("sources holds no rows, and a sum needs at least one")
+    return rows
 
 
-def _rows(sources: Sequence[torch.Tensor], wire: Wire, size: int) -> list[int]:
-    """The address of each row of each source."""
-    addresses.check_rows(sources, wire, size, height := sources[0].shape[0])
-    stride = wire.nbytes(size)
-    return [source.data_ptr() + row * stride for source in sources for row in range(height)]
-
-
-@per_layout
-def _pack_tables(
-    layout: Layout, order: tuple[int, ...] | None
-) -> tuple[numpy.ndarray, numpy.ndarray]:
-    """Each slot's offset, span and geometry, and each row's rank."""
-    records = zip(layout.offsets, layout.spans, layout.geometry)
-    slots = [(offset, span, *geometry) for offset, span, geometry in records]
-    return _array(slots), _array(order or range(layout.world))
-
-
-@per_layout
-def _shards(layout: Layout, rank: int) -> numpy.ndarray:
-    """The offset and the number of elements of each of `rank`'s shards."""
-    return _array([*zip(layout.offsets, map(torch.Size.numel, layout.shard_shapes(rank)))])
-
-
-@functools.cache
-def _workers() -> ThreadPoolExecutor:
-    """Not Numba's own threads, whose layers are unsafe under `fork` or under concurrent calls."""
-    return ThreadPoolExecutor(os.cpu_count(), "shardsync-kernels")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_workers.cache_clear)
-
-
-def _in_threads(loop: Callable[..., None], size: int, rows: int, *arguments: object) -> None:
-    """Call `loop(first, last, *arguments)` for ranges of columns that cover `size`."""
-    threads = min(torch.get_num_threads(), size * rows // GRAIN)
-    if threads <= 1:
-        loop(0, size, *arguments)
-        return
-    cuts = [size * index // threads // CELL * CELL for index in range(threads)]
-    own, *others = itertools.pairwise([*cuts, size])
-    futures = [_workers().submit(loop, *each, *arguments) for each in others]
-    try:
-        loop(*own, *arguments)
-    finally:
-        wait(futures)  # they hold addresses, and not the tensors
-    for future in futures:
-        future.result()
+def _outside(layout: Layout, skip: range | None) -> list[range]:
+    """Give the ranges of a row's columns that are not in `skip`."""
+    if not skip:
+        return [range(layout.size)]
+    if skip.step != 1 or skip.start < 0 or skip.stop > layout.size:
+        raise ValueError(f"skip={skip} must be adjacent columns in a row of {layout.size} values")
+    return [columns for columns in (range(skip.start), range(skip.stop, layout.size)) if columns]

@@ -1,11 +1,12 @@
 """The kernels as torch operations. They run on any device and take any float or complex dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from .. import codec
 from ..layout import Layout, index_table
+from ..protocol import Tensors
 from ..wire import Wire
 from . import arrange, sums
 
@@ -17,6 +18,12 @@ class TorchKernels:
 
     def supports(self, dtype: torch.dtype) -> bool:
         return True
+
+    def can_reduce_part(self, dtypes: Iterable[torch.dtype], wire: Wire, out_wire: Wire) -> bool:
+        return False
+
+    def prepare(self, layout: Layout, tensors: Tensors, rank: int | None = None) -> Tensors:
+        return tensors
 
     def pack(
         self,
@@ -30,8 +37,10 @@ class TorchKernels:
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
         accumulate: bool = False,
+        skip: range | None = None,
     ) -> None:
         layout.check(tensors)
+        # Rows that need more than a copy are first built in a temporary, in fp32 or wider.
         staged = scale != 1 or wire.narrow or order is not None or accumulate
         rows = out.new_empty((layout.world, layout.size), dtype=wire.sum_dtype) if staged else out
         arrange.fill_rows(layout, tensors, rows)
@@ -79,7 +88,11 @@ class TorchKernels:
         wire: Wire,
         targets: Sequence[torch.Tensor],
         accumulate: Sequence[bool],
+        *,
+        skip: range | None = None,
     ) -> None:
+        if skip:
+            raise self.part_refusal("unpack with skip")
         layout.check(targets, 0)
         values = [codec.decode(part.view(-1), wire) for part in parts]
         if len(values) == 1:
@@ -104,15 +117,51 @@ class TorchKernels:
             sums.sum_into(total, rows, divisor)
             codec.encode(total, out, out_wire, key)
         else:
-            sums.sum_into(out.view(-1), rows, divisor, accumulate)
+            # A sum that is built up in `out` would overwrite the third and later rows unread.
+            shared = out.is_cpu and any(row.data_ptr() == out.data_ptr() for row in rows[2:])
+            sums.sum_into(out.view(-1), rows, divisor, accumulate, shared)
+
+    def reduce_part(
+        self,
+        layout: Layout,
+        tensors: Sequence[torch.Tensor | None],
+        sources: Sequence[torch.Tensor],
+        wire: Wire,
+        out: torch.Tensor,
+        out_wire: Wire,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        *,
+        part: int,
+        divisor: float = 1.0,
+    ) -> None:
+        raise self.part_refusal("reduce_part")
+
+    def part_refusal(self, call: str) -> NotImplementedError:
+        """Make the error for a `call` that was made although `can_reduce_part` says no."""
+        return NotImplementedError(
+            f"the {self.name} kernels have no {call} for these dtypes and wires. Ask "
+            "can_reduce_part first, and otherwise use relay and unpack the whole row."
+        )
 
 
 def holds_nonfinite(tensor: torch.Tensor) -> torch.Tensor:
-    """A 0-dim bool, from one pass and with no host synchronisation."""
+    """Find out whether `tensor` holds an inf or NaN, in one pass and without blocking the host.
+
+    Args:
+        tensor: A float or complex tensor.
+
+    Returns:
+        A bool tensor with no dimensions, on the same device.
+    """
     if tensor.numel() == 0 or tensor.is_complex():
         return ~tensor.isfinite().all()
     return ~torch.stack(tensor.aminmax()).isfinite().all()
 
 
 def _decoded(sources: Sequence[torch.Tensor], wire: Wire) -> list[torch.Tensor]:
-    return [codec.decode(row, wire) for source in sources for row in source.unbind()]
+    """Give the values of each row. A source is a matrix of rows, or a single flat row."""
+    rows = [
+        row for source in sources for row in (source.unbind() if source.dim() > 1 else [source])
+    ]
+    return [codec.decode(row, wire) for row in rows]

@@ -1,4 +1,4 @@
-"""The kernels in Triton. This file checks and launches those of `packing` and `reducing`."""
+"""The kernels in Triton. This file checks a call, and launches `packing` or `reducing`."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ __all__ = ["INTERPRETED", "TritonKernels"]
 
 
 class TritonKernels(TorchKernels):
-    """Implements `Kernels`, which documents the methods. What Triton lacks goes to torch."""
+    """Implements `Kernels`, which documents the methods. Other dtypes go to torch's operations."""
 
     name = "triton"
 
@@ -34,6 +34,7 @@ class TritonKernels(TorchKernels):
         key: torch.Tensor | None = None,
         watch: torch.Tensor | None = None,
         accumulate: bool = False,
+        skip: range | None = None,
     ) -> None:
         if not addresses.supported(tensors, wire) or layout.world > launch.MAX_ROWS:
             super().pack(
@@ -76,12 +77,15 @@ class TritonKernels(TorchKernels):
         wire: Wire,
         targets: Sequence[torch.Tensor],
         accumulate: Sequence[bool],
+        *,
+        skip: range | None = None,
     ) -> None:
-        if not addresses.supported(targets, wire):
-            super().unpack(layout, parts, wire, targets, accumulate)
+        if skip or not addresses.supported(targets, wire):
+            super().unpack(layout, parts, wire, targets, accumulate, skip=skip)
             return
         words = addresses.target_words(layout, targets, accumulate, 0)
-        size = addresses.part_size(layout, parts, wire)
+        size = addresses.part_size(layout, len(parts), wire)
+        addresses.check_rows(parts, wire, size, 1)
         _reduce(layout, words, parts, wire, size, 0, 1.0, height=0 if len(parts) > 1 else 1)
 
     def relay(
@@ -119,6 +123,7 @@ def _reduce(
     divisor: float,
     height: int,
 ) -> None:
+    """Launch `reduce_kernel`. A `height` of 0 means that `sources` are the parts of one row."""
     block = launch.block_for(wire)
     for count, leading in launch.launches(layout, words, block, sources[0].device):
         arguments = (*leading, count, tuple(sources), size, rank, float(divisor))
