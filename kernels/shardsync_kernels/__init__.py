@@ -1,7 +1,11 @@
-"""shardsync's kernels: pack, reduce, relay and unpack. Internal; not a public interface.
+"""shardsync's kernels: pack, reduce, relay and unpack. This is not a public interface.
 
-`Kernels` says what they do. `torch_ops`, `triton_ops` and `numba_ops` implement it, with the same
-bits. Nothing here knows about process groups, and only the last two import a compiler.
+A bucket is a list of gradients that are reduced together. They travel in rows, which are flat
+buffers. `Layout` says where each gradient lies in a row, and `Wire` says how its values are stored.
+
+Start with `Kernels`, which says what the kernels do. `torch_ops`, `triton_ops` and `numba_ops`
+implement it, and give the same bits. Only the last two import a compiler. Nothing here knows about
+process groups.
 """
 
 from .layout import Layout, Slot, plan

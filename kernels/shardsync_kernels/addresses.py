@@ -56,7 +56,7 @@ def of(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     if min(found) < _SURELY_REAL:
         for tensor, address in zip(tensors, found):
             if address < _SURELY_REAL and tensor is not None:
-                _check_memory(tensor, address)
+                _check_address(tensor, address)
     return found
 
 
@@ -79,7 +79,7 @@ def words(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     if min(found) < _SURELY_REAL_WORD:
         for tensor, word in zip(tensors, found):
             if word < _SURELY_REAL_WORD and tensor is not None:
-                _check_memory(tensor, (word - MISSING) >> 4)
+                _check_address(tensor, (word - MISSING) >> 4)
     return found
 
 
@@ -125,7 +125,7 @@ def of_rows(rows: torch.Tensor, wire: Wire, size: int, height: int, aligned: boo
     except _NO_ADDRESS as error:
         raise _no_memory() from error
     if address < _SURELY_REAL:
-        _check_memory(rows, address)
+        _check_address(rows, address)
     if not rows.is_contiguous():
         raise ValueError("the rows of a bucket must be contiguous")
     if aligned and address % 16:
@@ -139,6 +139,13 @@ def check_rows(matrices: Sequence[torch.Tensor], wire: Wire, size: int, height: 
         of_rows(rows, wire, size, height)
 
 
+def check_memory(*tensors: torch.Tensor | None) -> None:
+    """Raise `ValueError` if one of a few optional tensors has elements but no memory."""
+    for tensor in tensors:
+        if tensor is not None:
+            of([tensor])
+
+
 def part_size(layout: Layout, count: int, wire: Wire) -> int:
     """Give the values in each of a row's `count` equal parts, or raise `ValueError` if none fit."""
     size, left = divmod(layout.size, count)
@@ -147,7 +154,7 @@ def part_size(layout: Layout, count: int, wire: Wire) -> int:
     return size
 
 
-def _check_memory(tensor: torch.Tensor, address: int) -> None:
+def _check_address(tensor: torch.Tensor, address: int) -> None:
     if tensor.numel() and address in (0, tensor.storage_offset() * tensor.itemsize):
         raise _no_memory()
 

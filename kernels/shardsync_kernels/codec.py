@@ -1,29 +1,34 @@
 """Encoding and decoding of the narrow wires, in torch operations.
 
-With `u` uniform in [0, 1), and `top` the largest finite magnitude in a block:
+An int8 or int4 wire stores a value `x` as an integer code, with one scale for each block. Let `top`
+be the block's largest finite magnitude, `levels` be 127 or 7, and `u` be uniform in [0, 1). Then:
 
     t = x / top * levels        code = floor(t) + (u < t - floor(t))        scale = top / levels
 
 The expected value of `code * scale` is `x`, and zero stays zero. The most negative code is kept
 for inf and NaN, and decodes to inf. `u` is a hash of a 64-bit key and the value's position, so it
 needs no generator. The key is read from the device, so that a CUDA graph's replays can differ.
+
+The stochastic bf16 wire adds 16 random bits to the lower half of an fp32, and then drops that half.
 """
 
 import torch
 
 from .wire import CELL, CELL_BLOCKS, QUANT_BLOCK, Wire
 
-# Odd multipliers with good avalanche: the golden ratio, and those of MurmurHash3's finaliser.
+# The hash's multipliers, which mix bits well: the golden ratio, and two from MurmurHash3.
 MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
-_CPU_CHUNK = 64 * 1024  # the many passes below then stay in the cache
+# Encoding takes many passes, so the CPU works on this many values at a time, which stay in cache.
+_CPU_CHUNK = 64 * 1024
 
 
 def _int32(value: int) -> int:
+    """Wrap `value` into the range of a signed 32-bit integer."""
     return (value + 2**31) % 2**32 - 2**31
 
 
 def _noise(key: torch.Tensor, start: int, count: int) -> torch.Tensor:
-    """24 random bits for each of the positions from `start` on."""
+    """Give 24 random bits for each of `count` positions, from `start` on."""
     a, b, c = map(_int32, MULTIPLIERS)
     x = torch.arange(count, dtype=torch.int32, device=key.device)
     x.mul_(a).add_((key + _int32(start * a)).int())
@@ -57,7 +62,14 @@ def _to_cells(values: torch.Tensor, noise: torch.Tensor, bits: int) -> torch.Ten
 
 
 def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: torch.Tensor | None) -> None:
-    """Store contiguous `values` in `out`."""
+    """Store values on a wire.
+
+    Args:
+        values: A contiguous tensor. For int8 and int4 it holds a whole number of cells.
+        out: Gets the stored form.
+        wire: The format of `out`.
+        key: One int64 that seeds the rounding. It is needed only if `wire` is narrow.
+    """
     if not wire.narrow:
         out.copy_(values.view_as(out))
         return
@@ -72,7 +84,15 @@ def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: torch.Tenso
 
 
 def decode(row: torch.Tensor, wire: Wire) -> torch.Tensor:
-    """The values in one row: the row itself unless it holds cells."""
+    """Read the values of one row.
+
+    Args:
+        row: A flat row.
+        wire: Its format.
+
+    Returns:
+        A new fp32 tensor for int8 and int4, and otherwise `row` itself.
+    """
     if not wire.coded:
         return row
     cells = row.view(-1, wire.cell_bytes)

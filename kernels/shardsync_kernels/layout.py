@@ -1,8 +1,10 @@
 """Where each tensor of a bucket lies in the bucket's rows.
 
 A bucket has one row for each rank. Row `r` holds rank `r`'s shard of every tensor, flattened, in
-a slot that is padded with zeros. Slots start aligned, so one odd-sized tensor does not push the
-others off the 128-bit path.
+a slot that is padded with zeros. Every slot starts at an aligned position, so that the kernels can
+use 128-bit loads and stores even for the tensors that follow an odd-sized one.
+
+An all-reduce uses a layout with a `world` of 1: a single row that holds every tensor whole.
 """
 
 import functools
@@ -21,13 +23,21 @@ _T = TypeVar("_T")
 
 
 class Slot(NamedTuple):
-    """A tensor that is cut along `dim` as `Shard(dim)` cuts it, or sent whole to every rank."""
+    """One tensor of a bucket.
+
+    Args:
+        shape: The shape of the whole tensor.
+        dim: The dimension along which it is cut into shards, as DTensor's `Shard(dim)` cuts it.
+            With None, every rank gets the whole tensor.
+        name: What error messages call it.
+    """
 
     shape: tuple[int, ...]
     dim: int | None = None
     name: str = "a tensor"
 
     def shard_shape(self, world: int, rank: int) -> tuple[int, ...]:
+        """Give the shape of `rank`'s shard among `world`. The last shards may be short or empty."""
         if self.dim is None:
             return self.shape
         length = self.shape[self.dim]
@@ -62,14 +72,16 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 class Layout:
-    """The slots of a row. Make one with `plan`, and treat it as immutable."""
+    """The positions of a bucket's slots in a row. Make one with `plan`, and never change it."""
 
     def __init__(self, slots: Sequence[Slot], world: int, align: int, granule: int) -> None:
         self.slots = tuple(slots)
-        self.world = world
+        self.world = world  # the number of rows
         self.shapes = [torch.Size(slot.shape) for slot in slots]
         self.geometry = [_geometry(slot, world) for slot in slots]
-        self.counts = [g.outer * g.run for g in self.geometry]  # of the largest shard
+        # For each slot, `counts` has the values in its largest shard, and `spans` has those plus
+        # the padding. The last span also takes the padding that brings the row up to `size`.
+        self.counts = [g.outer * g.run for g in self.geometry]
         self.spans = [_round_up(count, align) for count in self.counts]
         self.size = _round_up(max(sum(self.spans), 1), granule)
         self.spans[-1] += self.size - sum(self.spans)
@@ -78,6 +90,7 @@ class Layout:
         self._shard_sizes: dict[int, list[int]] = {}
 
     def shard_shapes(self, rank: int) -> list[torch.Size]:
+        """Give the shape of `rank`'s shard of each slot."""
         if rank not in self._shard_shapes:
             shapes = [torch.Size(slot.shard_shape(self.world, rank)) for slot in self.slots]
             self._shard_shapes[rank] = shapes
@@ -85,10 +98,18 @@ class Layout:
         return self._shard_shapes[rank]
 
     def check(self, tensors: Sequence[torch.Tensor | None], rank: int | None = None) -> None:
-        """Refuse tensors that do not fit their slots: whole ones, or `rank`'s shards."""
+        """Check that tensors fit their slots.
+
+        Args:
+            tensors: One for each slot. A whole tensor may be None.
+            rank: None if the tensors are whole. Otherwise they are this rank's shards.
+
+        Raises:
+            ValueError: If there are too many or too few, or one has the wrong shape.
+        """
         shapes = self.shapes if rank is None else self.shard_shapes(rank)
         if rank is not None and self._shard_sizes[rank] == [*map(torch.Tensor.numel, tensors)]:  # type: ignore[arg-type]
-            return  # targets are the caller's own, and only their sizes matter
+            return  # a shard may have any shape, such as a flat one, if its size is right
         if len(tensors) != len(shapes):
             raise ValueError(f"got {len(tensors)} tensors for a bucket of {len(shapes)} slots")
         for slot, shape, tensor in zip(self.slots, shapes, tensors):
@@ -100,7 +121,17 @@ class Layout:
 
 
 def plan(slots: Sequence[Slot], world: int, *wires: Wire, parts: int = 1) -> Layout:
-    """Lay out rows that can be stored on any of `wires` and cut into `parts` equal parts."""
+    """Lay out a bucket's rows.
+
+    Args:
+        slots: The bucket's tensors, at least one.
+        world: The number of rows, and so of shards of each tensor.
+        wires: Every format in which the rows will be stored.
+        parts: The number of equal parts into which a row will be cut.
+
+    Returns:
+        The layout.
+    """
     align = max(wire.align for wire in wires)
     granule = max(wire.granule for wire in wires) * parts
     return Layout(slots, world, align, granule)
@@ -109,7 +140,15 @@ def plan(slots: Sequence[Slot], world: int, *wires: Wire, parts: int = 1) -> Lay
 def per_layout(
     derive: Callable[Concatenate[Layout, _P], _T],
 ) -> Callable[Concatenate[Layout, _P], _T]:
-    """Cache what `derive` makes of a layout, device tables too, for as long as the layout lives."""
+    """Cache a function's results for each layout, until that layout is garbage collected.
+
+    Args:
+        derive: Takes a layout, and then hashable arguments by position. Its result must not refer
+            to the layout, which would then never be collected.
+
+    Returns:
+        The caching function.
+    """
     cache: weakref.WeakKeyDictionary[Layout, dict[Hashable, _T]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(derive)
@@ -124,5 +163,5 @@ def per_layout(
 
 @per_layout
 def index_table(layout: Layout, values: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """`values` on `device`, uploaded once."""
+    """Give `values` as a tensor on `device`. It is uploaded only once for each layout."""
     return torch.tensor(values, dtype=torch.int64, device=device)

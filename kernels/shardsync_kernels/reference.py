@@ -1,4 +1,4 @@
-"""The layouts, written for reading. The tests hold both kernel paths to this."""
+"""A slow and simple version of the kernels, which the tests compare all the others with."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .layout import Layout
 def pack(
     layout: Layout, tensors: Sequence[torch.Tensor | None], dtype: torch.dtype, scale: float = 1.0
 ) -> torch.Tensor:
-    """One row for each rank. A missing tensor is zeros."""
+    """Give a matrix with one row for each rank. A missing tensor is zeros."""
     rows = torch.zeros(layout.world, layout.size, dtype=torch.promote_types(dtype, torch.float32))
     for slot, offset, tensor in zip(layout.slots, layout.offsets, tensors):
         if tensor is None or tensor.numel() == 0:
@@ -26,14 +26,14 @@ def pack(
 
 
 def exchange(sent: Sequence[torch.Tensor]) -> torch.Tensor:
-    """What an all-to-all delivers: each rank gets its own row from every sender."""
+    """Give what an all-to-all delivers: each rank gets its own row from every sender."""
     return rearrange(list(sent), "sender owner n -> owner sender n")
 
 
 def reduce(
     layout: Layout, rows: torch.Tensor, rank: int, divisor: float = 1.0
 ) -> list[torch.Tensor]:
-    """`rank`'s shards of the sum of `rows`, divided, and not yet rounded."""
+    """Give `rank`'s shards of the sum of `rows`, divided, and not yet rounded."""
     first, *others = rows.to(torch.promote_types(rows.dtype, torch.float32))
     row = sum(others, first) / divisor
     return [

@@ -11,21 +11,27 @@ from dataclasses import dataclass
 
 import torch
 
-VECTOR = 8  # elements in a 128-bit access of the narrowest float
-QUANT_BLOCK = 128
-CELL_BLOCKS = 4
-CELL = QUANT_BLOCK * CELL_BLOCKS
+VECTOR = 8  # 16-bit floats in one 128-bit load or store
+QUANT_BLOCK = 128  # values that share a scale
+CELL_BLOCKS = 4  # blocks in a cell
+CELL = QUANT_BLOCK * CELL_BLOCKS  # values in a cell
 
 
 @dataclass(frozen=True)
 class Wire:
-    """A storage dtype, and for a narrow wire the bits kept of each value."""
+    """The format of a row.
+
+    Args:
+        dtype: The dtype of the tensor that holds the row. It is uint8 for int8 and int4.
+        narrow: The bits that a narrow wire keeps of each value, or 0 for an exact wire.
+    """
 
     dtype: torch.dtype
     narrow: int = 0
 
     @staticmethod
     def named(name: str) -> "Wire":
+        """Give the narrow wire that is called "bf16", "int8" or "int4"."""
         bits = {"bf16": 16, "int8": 8, "int4": 4}[name]
         return Wire(torch.bfloat16 if bits == 16 else torch.uint8, bits)
 
@@ -41,10 +47,12 @@ class Wire:
 
     @functools.cached_property
     def bits(self) -> int:
+        """The bits for each value, not counting scales."""
         return self.narrow or 8 * self.dtype.itemsize
 
     @functools.cached_property
     def sum_dtype(self) -> torch.dtype:
+        """The dtype in which rows on this wire are summed."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @functools.cached_property
@@ -59,14 +67,17 @@ class Wire:
 
     @functools.cached_property
     def cell_bytes(self) -> int:
+        """The size of one cell, with its codes and its scales."""
         return CELL * self.narrow // 8 + 4 * CELL_BLOCKS
 
     def units(self, values: int) -> int:
-        """Elements of `dtype` that store `values` values."""
+        """Give the number of elements of `dtype` that it takes to store `values` values."""
         return values // CELL * self.cell_bytes if self.coded else values
 
     def values(self, units: int) -> int:
+        """Give the number of values that `units` elements of `dtype` store."""
         return units // self.cell_bytes * CELL if self.coded else units
 
     def nbytes(self, values: int) -> int:
+        """Give the number of bytes that it takes to store `values` values."""
         return self.units(values) * self.dtype.itemsize

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,14 @@ def _compile(signature: str, function: Callable[..., None]) -> Any:
         # after the function, so a name that holds a digest of all the sources covers the rest.
         function.__qualname__ += f"_{_digest()}"
         compiled = jit(cache=True)(function)
+        _check_seals(compiled)
         compiled.compile(signature)
+        if compiled.stats.cache_misses:
+            for path in _files(compiled, "nbc"):
+                _seal(path).touch()
     except Exception as error:  # a damaged file can make pickle raise nearly anything
         if compiled is not None:
-            _remove_files(Path(compiled.stats.cache_path), function.__qualname__)
+            _remove_files(compiled)
         if compiled is None or not compiled.signatures:  # otherwise only the saving failed
             compiled = jit(signature)(function)
         _warn_once(error)
@@ -68,10 +73,31 @@ def _digest() -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()[:16]
 
 
-def _remove_files(folder: Path, name: str) -> None:
+def _files(compiled: Any, ending: str) -> list[Path]:
+    """List a kernel's files in the cache. Numba's index ends in `nbi`, and its code in `nbc`."""
+    return [*Path(compiled.stats.cache_path).glob(f"*.{compiled.py_func.__qualname__}-*.{ending}")]
+
+
+def _seal(path: Path) -> Path:
+    """Name the empty file that vouches for the present contents of `path`."""
+    return path.with_name(f"{path.name}.{zlib.crc32(path.read_bytes()):08x}.seal")
+
+
+def _check_seals(compiled: Any) -> None:
+    """Raise if cached code has changed since it was written. Numba would run it unchecked.
+
+    A file with no seal at all passes, since another rank may have written it a moment ago.
+    """
+    for path in _files(compiled, "nbc"):
+        seals = [*path.parent.glob(f"{path.name}.*.seal")]
+        if seals and _seal(path) not in seals:
+            raise ValueError(f"{path} is damaged")
+
+
+def _remove_files(compiled: Any) -> None:
     """Remove one kernel's files from the cache, so that the next process can write them afresh."""
     with contextlib.suppress(OSError):
-        for path in folder.glob(f"*.{name}-*.nb[ic]"):
+        for path in (*_files(compiled, "nb[ic]"), *_files(compiled, "seal")):
             path.unlink(missing_ok=True)
 
 

@@ -93,7 +93,8 @@ def rows(
     Raises:
         ValueError: As `addresses.of_rows` does.
     """
-    stride, found = wire.nbytes(size), []
+    stride = wire.nbytes(size)
+    found: list[int] = []
     for source in sources:
         height = source.shape[0] if source.dim() > 1 else 1
         start = addresses.of_rows(source, wire, size, height, aligned)

@@ -1,7 +1,7 @@
 """Moving tensors into and out of rows with torch operations.
 
-An operation costs microseconds however small its tensor, so for small tensors on the CPU the
-indices are made once, and one gather fills all the rows.
+A torch operation costs microseconds, however small its tensor is. So on the CPU, small tensors are
+not copied one by one. They are joined, and one gather with cached indices fills all the rows.
 """
 
 import functools
@@ -12,7 +12,7 @@ import torch
 
 from ..layout import Layout, per_layout
 
-_SMALL = 4096  # mean elements in a tensor, up to which a gather beats a copy for each tensor
+_SMALL = 4096  # the gather is used if a bucket's tensors have at most this many elements on average
 
 
 def fill_rows(layout: Layout, tensors: Sequence[torch.Tensor | None], rows: torch.Tensor) -> None:
@@ -49,7 +49,7 @@ def fill_from_parts(
     targets: Sequence[torch.Tensor],
     accumulate: Sequence[bool],
 ) -> None:
-    """`fill_targets` for a row in equal `parts`. A target may span several."""
+    """Do as `fill_targets` does, for a row that comes in equal `parts`. A slot may span several."""
     size = len(parts[0])
     for offset, target, add in zip(layout.offsets, targets, accumulate):
         start, end = offset, offset + target.numel()
@@ -63,7 +63,7 @@ def fill_from_parts(
 
 @per_layout
 def _places(layout: Layout, rank: int) -> list[tuple[torch.Size, list[int], int]]:
-    """The shape, strides and offset of each of `rank`'s shards in a row."""
+    """Give the shape, strides and offset of each of `rank`'s shards in a row."""
     return [
         (shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))], offset)
         for shape, offset in zip(layout.shard_shapes(rank), layout.offsets)
@@ -72,7 +72,11 @@ def _places(layout: Layout, rank: int) -> list[tuple[torch.Size, list[int], int]
 
 @per_layout
 def _sources(layout: Layout) -> torch.Tensor:
-    """For each place in the rows, its index in a zero followed by all the tensors."""
+    """Give the gather's index for each position in the rows.
+
+    The gather reads a buffer that holds one zero and then all the tensors, flattened. Padding has
+    the index 0.
+    """
     sizes = [shape.numel() for shape in layout.shapes]
     indices = torch.arange(1, 1 + sum(sizes), dtype=torch.int32, device="cpu")
     return torch.cat(_columns(layout, indices.split(sizes), indices), dim=1).view(-1)
@@ -92,7 +96,7 @@ def _host_zeros(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
 def _columns(
     layout: Layout, tensors: Sequence[torch.Tensor | None], like: torch.Tensor
 ) -> list[torch.Tensor]:
-    """Each tensor and each gap as a matrix with one row for each rank."""
+    """Give each tensor and each run of padding as a matrix with one row for each rank."""
     world, dtype, device = layout.world, like.dtype, like.device
     columns = []
     for tensor, geometry, count, span in zip(tensors, layout.geometry, layout.counts, layout.spans):
@@ -112,6 +116,7 @@ def _columns(
 
 
 def _shards(lines: torch.Tensor, world: int, run: int) -> torch.Tensor:
+    """Cut each of `lines` into runs, and give a matrix with rank `r`'s runs in row `r`."""
     outer, line = lines.shape
     full, left = divmod(line, run)
     shards = lines.new_empty(world, outer * run)

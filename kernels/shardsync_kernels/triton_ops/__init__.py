@@ -44,6 +44,7 @@ class TritonKernels(TorchKernels):
             return
         layout.check(tensors)
         addresses.check_rows([out], wire, layout.size, layout.world)
+        addresses.check_memory(key, watch)
         dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
         table = None if order is None else index_table(layout, order, out.device)
         block = launch.block_for(wire)
@@ -107,6 +108,7 @@ class TritonKernels(TorchKernels):
         size, block = out_wire.values(out.numel()), launch.block_for(wire, out_wire)
         addresses.check_rows(sources, wire, size, height := sources[0].shape[0])
         addresses.check_rows([out], out_wire, size, 1)
+        addresses.check_memory(key)
         arguments = (tuple(sources), out, size, float(divisor), key)
         constants = (height, wire.narrow, out_wire.narrow, accumulate, block)
         grid = launch.programs(-(-size // block), sources)

@@ -26,19 +26,24 @@ GROUP = 16  # addresses are padded to a multiple of this, so that few lengths ar
 class Tuning:
     """Launch parameters. `benchmarks/kernels.py --sweep` tries others."""
 
-    block: int = 2048
-    warps: int = 4
-    # Without a register limit of ours, ptxas aims lower and at times spills to get there.
+    block: int = 2048  # values in a tile
+    warps: int = 4  # warps in a program
+    # The most registers for a thread. Left to itself, ptxas aims lower and sometimes spills.
     registers: int | None = 168
-    tensors: int = 4032  # in one launch: NVIDIA allows 32,764 bytes of kernel arguments
+    # The most tensors in one launch. NVIDIA allows 32,764 bytes of kernel arguments.
+    tensors: int = 4032
     # A kernel that reads peers' memory loops on this many programs, and leaves the GPU's other
     # multiprocessors to backward. Estimated as enough to fill NVLink, not measured.
     peer_programs: int = 32
-    shortcut: bool = True  # past Triton's dispatch, in `start`
+    shortcut: bool = True  # whether `start` skips Triton's dispatch for a variant that it has seen
 
 
 def default_tuning(amd: bool) -> Tuning:
-    """AMD has warps twice as wide, 4 KB for arguments, and variants by the size of a buffer."""
+    """Give the launch parameters for NVIDIA's or AMD's GPUs.
+
+    AMD's warps are twice as wide, and its kernels take only 4 KB of arguments. Triton also compiles
+    variants for it by the size of a buffer, which the shortcut in `start` would not tell apart.
+    """
     return Tuning(warps=2, registers=None, tensors=448, shortcut=False) if amd else Tuning()
 
 
@@ -46,12 +51,12 @@ tuning = default_tuning(amd=torch.version.hip is not None)
 
 
 def block_for(*wires: Wire) -> int:
-    """int4 needs twice the elements in each thread to fill a 128-bit access."""
+    """Give the size of a tile. int4 needs twice as many values to fill a 128-bit access."""
     return tuning.block * (2 if 4 in [wire.narrow for wire in wires] else 1)
 
 
 def programs(tiles: int, sources: Sequence[torch.Tensor]) -> tuple[int, int]:
-    """The grid for reading `sources`. Only peer memory gives more than one."""
+    """Give the grid for reading `sources`. If there are several, they lie in peers' memory."""
     return min(tiles, tuning.peer_programs) if len(sources) > 1 else tiles, 1
 
 
@@ -62,8 +67,9 @@ _SCALARS = {int, float, type(None)}
 def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *constants: int) -> None:
     """Launch `kernel(*arguments, *constants, SOFT_BF16)`.
 
-    Triton's dispatch takes as long as the rest of a small bucket's work, so each variant goes
-    through it once. No kernel here is specialised on a number's value, or on a word's.
+    Triton's dispatch takes as long as the rest of a small bucket's work, so only the first
+    launch of each compiled variant goes through it. This is safe because the variant never depends
+    on the value of a number or of an address word.
     """
     # The interpreter's bf16 casts are wrong, so there they are done on the bits.
     everything = (*arguments, *constants, INTERPRETED)
@@ -83,7 +89,7 @@ def start(kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], *const
 
 
 def _signatures(arguments: Sequence[Any]) -> list[Any]:
-    """What Triton compiles a variant for. A tuple holds words, or rows that are alike."""
+    """Give what decides the compiled variant. A tuple's items are alike, so its first serves."""
     return [
         kind if (kind := type(each)) in _SCALARS
         else (len(each), *_signatures(each[:1])) if kind is tuple
@@ -95,7 +101,7 @@ def _signatures(arguments: Sequence[Any]) -> list[Any]:
 def launches(
     layout: Layout, tagged: list[int], block: int, device: torch.device
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """The number of tiles and the leading arguments of each launch: one, up to the cap."""
+    """Yield each launch's tile count and leading arguments. One takes `tuning.tensors` words."""
     slots, tiles, first_tiles = _tables(layout, block, device)
     for first in range(0, len(tagged), tuning.tensors):
         some = tagged[first : first + tuning.tensors]
@@ -109,7 +115,7 @@ def launches(
 def _tables(
     layout: Layout, block: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
-    """A record for each slot, as `tiles.locate` reads it, and the slot of each tile."""
+    """Give each slot's record for `tiles.locate`, each tile's slot, and each slot's first tile."""
     counts = torch.tensor([-(-span // block) for span in layout.spans])
     first_tiles = [0, *counts.cumsum(0).tolist()]
     records = [

@@ -6,8 +6,9 @@
 Sums are in fp32 and in row order. `rows` is a tuple of matrices of `HEIGHT` rows each. A `HEIGHT`
 of 0 makes reduce an unpack of one row, whose consecutive parts of `size` values `rows` then holds.
 
-With one matrix there is a program for each tile. Several lie in peers' memory, where the link is
-the limit, so a few programs loop over all the tiles.
+With one matrix there is a program for each tile. If there are several matrices, they lie in peers'
+memory, and the link between the GPUs limits the speed. A few programs then loop over all the tiles,
+which leaves the rest of the GPU to backward.
 """
 
 from __future__ import annotations

@@ -1,9 +1,13 @@
 """Device functions that find a program's tile and move it to or from a tensor.
 
 A tile is a matrix with 128 columns. Triton emits 128-bit accesses only if it can prove that the
-pointer is aligned and that the mask is constant over each vector. Hence the `x // 8 * 8` on values
-that are multiples of 8 anyway, and the hint on a pointer made afresh inside the aligned branch:
-a hint on a shared pointer would vectorise the unaligned branch too, and fault.
+pointer is aligned and that the mask is constant over each vector. That is why the code computes
+`x // 8 * 8` for values that are multiples of 8 anyway. It is also why the aligned branch makes a
+pointer of its own to put the alignment hint on. A hint on a pointer that both branches share would
+vectorise the unaligned branch too, which would then fault.
+
+`WIDE` says that a function is called from the aligned branch. `SOFT_BF16` makes it convert bf16
+with integer operations, because the casts in Triton's interpreter are wrong.
 """
 
 from __future__ import annotations
@@ -16,7 +20,8 @@ from . import launch
 
 COLUMNS = tl.constexpr(wire.QUANT_BLOCK)
 GROUP = tl.constexpr(launch.GROUP)
-# The unaligned path loops over small tiles. Whole tiles would set the kernel's register count.
+# The unaligned path loops over tiles of this size. With whole tiles it would need more registers
+# than the aligned path, and a kernel is given as many as its greediest branch needs.
 SMALL = tl.constexpr(4096 if launch.INTERPRETED else 512)
 
 
@@ -24,7 +29,7 @@ SMALL = tl.constexpr(4096 if launch.INTERPRETED else 512)
 def locate(
     slots: tl.tensor, tiles: tl.tensor, tile: tl.tensor, rank: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Where `tile` lies in its slot, and `rank`'s shard in the slot's tensor. All are 64-bit."""
+    """Find where `tile` lies in its slot, and `rank`'s shard in the tensor. All are 64-bit."""
     slot = tl.load(tiles + tile)
     record = slots + slot * 8
     start = (tile - tl.load(record)) * BLOCK
@@ -39,7 +44,8 @@ def locate(
 def choose(words: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, ...]:
     """The address, kind, element size and accumulate bit in `words[index]`.
 
-    A tuple cannot be indexed at run time. Branching to a group first keeps the chain short.
+    Triton cannot index a tuple at run time, so the word is picked by a chain of `tl.where`. A
+    branch first picks a group of words, which keeps the chain that is executed short.
     """
     word = tl.full((), 0, tl.int64)
     for first in tl.static_range(0, len(words), GROUP):
