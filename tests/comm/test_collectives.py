@@ -6,65 +6,23 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardsync import ReducePolicy
 from shardsync._comm.algorithms import Collective, Resources
-from shardsync._comm.transport import BufferPool, GroupTransport
-from shardsync._demo.meters import Collectives, bytes_written
+from shardsync._comm.buffers import BufferPool
+from shardsync._comm.transport import GroupTransport
+from shardsync._demo.meters import Collectives
 from shardsync._plan import topology
 from shardsync._plan.agreement import agree
 from shardsync._plan.axis import Axis
-from shardsync._plan.collective import Request, plan_collective
+from shardsync._reduce import tensor_reducer
+from shardsync._reduce.tensor_reducer import TensorReducer
 from shardsync_kernels import Slot
-from tests.support.oracle import assert_near, data, everyones, hosts
+from tests.support.collectives import CPU, KINDS, LARGE, SMALL, WORLDS, Case
+from tests.support.oracle import assert_near, data, everyones
 
 pytestmark = pytest.mark.ranks
-CPU = torch.device("cpu")
-SMALL = [Slot((7, 5), 0), Slot((3, 9, 2), 1), Slot((2,), 0)]
-LARGE = [*SMALL, Slot((1001, 541), 0), Slot((96, 1024), 1)]
-KINDS = pytest.mark.parametrize("gathers", [False, True], ids=["reduce_scatter", "all_reduce"])
-
-
-class Case:
-    def __init__(
-        self, slots, gathers, dtype=torch.float32, summed=None, on="aabb", pool=None, **policy
-    ):
-        policy = ReducePolicy(**{"transport": "group", **policy})
-        self.slots = [slot._replace(dim=None) for slot in slots] if gathers else slots
-        self.dtype, self.axis = dtype, Axis("dp", dist.group.WORLD, CPU)
-        with hosts(*on):
-            agree([self.axis], [])
-        op, self.world = "all-reduce" if gathers else "reduce-scatter", self.axis.size
-        request = Request(self.axis, self.slots, op, dtype, summed or dtype, self.world)
-        self.plan, self.pool = plan_collective(policy, request), pool or BufferPool(CPU)
-        self.collective = Collective(self.plan, Resources(policy, self.pool, "test"))
-
-    def inputs(self, rank):
-        return [data(rank, i, self.dtype, slot.shape) for i, slot in enumerate(self.slots)]
-
-    def run(self, inputs=None, start=None, dtype=torch.float32):
-        shapes = [slot.shard_shape(self.world, self.axis.rank) for slot in self.slots]
-        targets = [torch.full(shape, start or torch.nan, dtype=dtype) for shape in shapes]
-        packed = self.collective.pack(inputs or self.inputs(self.axis.rank))
-        self.collective.finish(packed, targets, [start is not None] * len(targets))
-        return torch.cat([target.flatten() for target in targets])
-
-    def expected(self):
-        """The sum in rank order, in fp32."""
-        shards = []
-        for slot, terms in zip(self.slots, zip(*map(self.inputs, range(self.world)))):
-            mean = sum(terms[1:], terms[0].float()) / self.world
-            chunks = [mean] * self.world if slot.dim is None else mean.chunk(self.world, slot.dim)
-            shards += chunks[self.axis.rank : self.axis.rank + 1]
-        return torch.cat([shard.flatten() for shard in shards])
-
-    def sent(self):
-        dist.barrier()
-        before = bytes_written()
-        if before is None:
-            pytest.skip("needs Linux's I/O counters")
-        self.run()
-        return bytes_written() - before
 
 
 @contextlib.contextmanager
@@ -72,19 +30,14 @@ def bytes_leaving(on):
     """Counts what this rank's exchanges address to ranks on other hosts."""
     total, exchange = [0], GroupTransport.exchange
 
-    def counting(transport, rows):
+    def counting(transport, rows, *buffer):
         ranks = transport._axis.ranks
         away = [rank for rank in ranks if on[rank] != on[dist.get_rank()]]
         total[0] += len(away) * rows.nbytes // len(ranks)
-        return exchange(transport, rows)
+        return exchange(transport, rows, *buffer)
 
     with mock.patch.object(GroupTransport, "exchange", counting):
         yield total
-
-
-WORLDS = pytest.mark.parametrize(
-    "world", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3, 4)]
-)
 
 
 @KINDS
@@ -127,6 +80,9 @@ def test_the_all_gather_that_nccl_would_use():
     for slots in (SMALL, LARGE):
         case = Case(slots, gathers=True, on="aaaa")
         case.axis.backend = "nccl"
+        case.collective = Collective(
+            case.plan, Resources(ReducePolicy(transport="group"), case.pool, "test")
+        )
         with Collectives() as seen:
             assert torch.equal(case.run(), case.expected())
         assert "gather" in seen.calls[-1]
@@ -150,13 +106,24 @@ def test_fp16_sums_do_not_overflow(gathers, algorithm):
     assert (case.run([torch.full((64,), value, dtype=torch.float16)]) == value).all()
 
 
+class Posted(TorchDispatchMode):
+    """Lists every call of the process group."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += [func.overloadpacket.__name__] * (func.namespace == "c10d")
+        return func(*args, **(kwargs or {}))
+
+
 @KINDS
 def test_long_rows_cross_hosts_on_gloo_with_their_receives_posted_first(gathers):
     case = Case([Slot((1024, 256), None if gathers else 0)], gathers, on="abcd")
-    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
+    with Posted() as seen:
         assert torch.equal(case.run(), case.expected())
-    kinds = [[each.op for each in call.args[0]] for call in batch.call_args_list]
-    assert kinds == [[dist.irecv] * 3 + [dist.isend] * 3] * (1 + gathers)
+    assert seen.calls == (["recv_"] * 3 + ["send"] * 3) * (1 + gathers)
 
 
 @KINDS
@@ -242,3 +209,38 @@ def test_two_level_narrows_only_the_hop_between_hosts(gathers):
     assert_near(got, case.expected(), 1.5e-2 * 2**0.5)
     if gathers:
         assert all(torch.equal(got, theirs) for theirs in everyones(got))
+
+
+@pytest.mark.parametrize("transport", ["group", "peer"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@WORLDS
+def test_an_all_reduce_that_leaves_its_own_part_unpacked_gives_the_same_bits(
+    world, dtype, transport
+):
+    """Rank 0's kernels cannot leave it out, and the ranks must meet all the same."""
+    kernels = "auto" if dist.get_rank() else "torch"
+    case = Case(LARGE, True, dtype, on="aaaa", transport=transport, kernels=kernels)
+    want, tensors = case.run(dtype=dtype), case.inputs(dist.get_rank())
+    packed = case.collective.pack(tensors, skippable=True)
+    skipped = case.collective._kernels.name == "numba" and dtype != torch.float64
+    assert (packed.unpacked is not None) == skipped
+    case.collective.finish(packed, tensors, [False] * len(tensors))
+    assert torch.equal(torch.cat([tensor.flatten() for tensor in tensors]), want)
+
+
+@pytest.mark.parametrize("policy", [{}, {"transport": "group"}, {"algorithm": "native"}], ids=str)
+@pytest.mark.parametrize("sizes", [[700_001], [0, 300_000, 1, 0, 450_000, 7], [3]], ids=str)
+@pytest.mark.ranks(3)
+def test_the_mean_of_a_list_goes_in_buckets_of_bounded_size(sizes, policy):
+    axis, policy = Axis("dp", dist.group.WORLD, CPU), ReducePolicy(**policy)
+    agree([axis], [])
+    reducer = TensorReducer(axis, Resources(policy, BufferPool(CPU), "test"))
+    for step in range(2):
+        by_rank = [[data(r, step + n, shape=(n,)) for n in sizes] for r in range(3)]
+        tensors = [each.clone() for each in by_rank[dist.get_rank()]]
+        with mock.patch.object(tensor_reducer, "BUCKET_BYTES", 2**20):
+            pieces = reducer.mean(tensors)
+        for got, *terms in zip(tensors, *by_rank):
+            torch.testing.assert_close(got, sum(terms) / 3)
+    largest = max(4 * sum(stop - start for _, start, stop in piece.spans) for piece in pieces)
+    assert pieces[0].native or largest <= 2**20 + 4096

@@ -1,6 +1,5 @@
 """shardsync's own process groups are torch's too. NCCL is tested as far as no GPU allows."""
 
-import contextlib
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -15,10 +14,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._comm import transport
 from shardsync._demo.meters import Collectives
 from shardsync._plan import topology
+from shardsync._plan.axis import Axis, ModelAxes
 from shardsync._torch import c10d as groups
+from tests.support.backends import as_nccl
 from tests.support.handover import placed
 from tests.support.oracle import (
     BF16,
@@ -117,6 +117,7 @@ def test_an_nccl_group_follows_its_parent_and_splits_nothing(backend):
         pytest.skip(f"this torch has no {backend}")
     theirs = dist.ProcessGroupNCCL.Options()
     theirs.is_high_priority_stream, theirs._timeout = True, timedelta(seconds=7)
+    theirs.config.net_name, theirs.config.traffic_class, theirs.config.blocking = "IB", 5, 0
     like, device = mock.Mock(), torch.device("cuda", 3)
     like._get_backend.return_value = SimpleNamespace(options=theirs)
     default, seen = dist.group.WORLD, {}
@@ -139,22 +140,9 @@ def test_an_nccl_group_follows_its_parent_and_splits_nothing(backend):
     ours = seen["backend_options"]
     assert (seen["backend"], seen["device_id"], seen["bound"]) == (backend, device, None)
     assert ours.is_high_priority_stream and ours.config.max_ctas == 8
+    assert (ours.config.net_name, ours.config.traffic_class, ours.config.blocking) == ("IB", 5, 0)
+    assert theirs.config.max_ctas != 8
     assert seen["timeout"] == timedelta(seconds=7)
-
-
-@contextlib.contextmanager
-def as_nccl():
-    """Plan as on NCCL, and send on gloo. Gives the cap of each group that is asked for."""
-    caps, make = {}, groups.own_group
-
-    def own_group(ranks, purpose, like, device, max_channels):
-        caps[purpose] = max_channels
-        with mock.patch.object(groups, "backend_name", lambda *_: "gloo"):
-            return make(ranks, f"{purpose} as nccl", like, device)
-
-    transport._connected.clear()
-    with mock.patch.multiple(groups, backend_name=lambda *_: "nccl2", own_group=own_group):
-        yield caps
 
 
 @pytest.mark.parametrize("algorithm", ["exchange", "auto"])
@@ -169,7 +157,6 @@ def test_an_exchange_on_nccl_is_capped_and_connected_before_the_first_forward(al
         before = dict(caps)
         backward(model, single)
     assert_grads(model, single, 3e-2)
-    # This model is far too small for `auto` to spend a communicator on.
     wanted = {"fsdp-exchange": topology.MAX_CHANNELS} if algorithm == "exchange" else {}
     assert before == caps == wanted and connections == len(wanted)
 
@@ -178,3 +165,24 @@ def test_replicate_connects_when_it_is_called():
     with as_nccl() as caps:
         shardsync.replicate(Net(), mesh=mesh(dp=4), reduce=ReducePolicy(wire="int8"))
     assert sorted(caps.values(), key=bool) == [None, topology.MAX_CHANNELS]
+
+
+def test_a_subgroup_is_refused_under_torchcomms():
+    pair = (0, 1) if dist.get_rank() < 2 else (2, 3)
+    with (
+        mock.patch.object(c10d, "_use_torchcomms_enabled", lambda: True, create=True),
+        pytest.raises(RuntimeError, match="Unset TORCH_DISTRIBUTED_USE_TORCHCOMMS"),
+    ):
+        groups.own_group(pair, "under torchcomms", dist.group.WORLD, CPU)
+
+
+@pytest.mark.parametrize("tp", [False, True])
+def test_models_on_different_groups_share_no_group_of_ours(tp):
+    """They could run in two threads, and their messages would then be taken for each other's."""
+    found = []
+    for _ in range(2):
+        on = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+        axis = ModelAxes(CPU).get(on, 0) if tp else Axis("dp", on.get_group(), CPU)
+        half = dist.get_rank() // 2 * 2
+        found += [axis.group, axis.for_exchange([half, half + 1]).group]
+    assert len(set(map(id, found))) == 4

@@ -1,6 +1,7 @@
 """The transport over peer memory: its bits, its races, and how it fails."""
 
 import contextlib
+import copy
 import errno
 import gc
 import itertools
@@ -27,10 +28,11 @@ from shardsync._plan.axis import Axis
 from shardsync._torch import c10d, symmetric
 from shardsync._torch.tensors import local_of
 from shardsync_kernels import Slot
-from tests.comm.test_collectives import CPU, KINDS, LARGE, SMALL, WORLDS, Case
+from tests.support.collectives import CPU, KINDS, LARGE, SMALL, WORLDS, Case
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import (
+    BF16,
     FRONT_ENDS,
     Net,
     assert_grads,
@@ -273,7 +275,8 @@ def test_the_buffers_of_ddps_first_step_are_not_kept():
     held = []
     for _ in range(3):
         ddp(data()).backward()
-        lane = peer.peers_of(state._sender._resources.pool, state._sender.axis).lane("data")
+        reducer = state._sender._reducer
+        lane = peer.peers_of(reducer._resources.pool, reducer.axis).lane("data")
         held.append(lane._capacity)
     assert held[2] < held[0] / 3
 
@@ -388,3 +391,46 @@ def test_torchs_own_symmetric_memory_fails_its_probe_cleanly_on_the_cpu():
     with mock.patch.object(peer, "memory_type", lambda device: SymmetricMemory):
         assert torch.equal(case.run(), case.expected())
     assert "not available: rank 0" in case.collective.choices[0].reason
+
+
+@pytest.mark.parametrize("how", [*FRONT_ENDS, "ddp_hook"])
+def test_memory_that_cannot_be_freed_is_mapped_once(how):
+    """Buckets grow toward the root, accumulation widens them, and `replicate` and DDP reorder."""
+    model = Net(layers=3)
+    model.layers[2] = nn.Sequential(nn.Linear(6, 90), nn.Linear(90, 6))
+    single = copy.deepcopy(model).double()
+    with stand_in_for_symmetric_memory():
+        if how == "fully_shard":
+            wrapped = parallelise(how, model, reduce=PEER, mp_policy=BF16)
+        else:
+            wrapped = wrap(how, model, PEER)
+        for step in range(4):
+            with shardsync.no_sync(wrapped) if step == 2 else contextlib.nullcontext():
+                backward(wrapped, single, step)
+        # Under fully_shard the few flags by which ranks compare their microbatches have a lane too.
+        assert SymmetricMemory.rendezvous_count == (4 if how == "fully_shard" else 2)
+    assert_grads(model, single, 3e-2)
+
+
+def test_roots_on_one_group_share_their_buffers_and_sockets():
+    def used(roots):
+        gc.collect()
+        model, single = twins(Net(layers=roots))
+        for module in (*model.layers, model.out):
+            shardsync.fully_shard(module, mesh=mesh(dp=4), reduce=PEER)
+        backward(model, single)
+        assert_grads(model, single)
+        return segments(), len(os.listdir("/proc/self/fd"))
+
+    assert used(1) == used(8)
+
+
+def test_buffers_are_shared_only_if_every_rank_still_has_them():
+    """Ranks collect a dropped model at different times."""
+    old = parallelise("fully_shard", Net(), reduce=PEER)
+    old(data()).backward()
+    old = old if dist.get_rank() == 2 else None
+    gc.collect()
+    model, single = twins(Net(hidden=40))
+    backward(parallelise("fully_shard", model, reduce=PEER), single)
+    assert_grads(model, single)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import shardsync
 from shardsync import ReducePolicy, replicate
 from shardsync._comm.peer import peers_of
-from shardsync._ddp.registry import ParamRegistry
+from shardsync._reduce import guard
 from tests.support.handover import Handover
 from tests.support.oracle import Boom, Net, assert_grads, backward, data, twins
 from tests.support.pool import mesh
@@ -145,11 +145,14 @@ def test_three_buckets_keep_the_buffers_below_a_copy_of_the_gradients(world, tra
 
 def test_an_optimiser_of_hooked_parameters_causes_no_search_of_the_model():
     pair = nn.ModuleList([warmed(Net())[0], warmed(Net())[0]])
-    with mock.patch.object(ParamRegistry, "stale", autospec=True, return_value=False) as stale:
+    optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in (pair, Net())]
+    with mock.patch.object(
+        guard._Guard, "_scan", autospec=True, side_effect=guard._Guard._scan
+    ) as scan:
+        for optimizer in optimizers * 3:
+            optimizer.step()
         torch.optim.SGD(pair.parameters(), lr=1).step()
-        assert not stale.called
-        torch.optim.SGD(Net().parameters(), lr=1).step()
-        assert stale.called
+    assert scan.call_count == 2  # once for each optimiser that brings parameters not seen before
 
 
 def test_one_tensor_as_the_gradient_of_two_parameters():

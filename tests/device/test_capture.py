@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 
 import shardsync
 from shardsync import ReducePolicy
-from shardsync._comm import peer
 from shardsync._comm.shared_memory import SharedMemory
 from shardsync._tools.reducers import reducers_of
 from shardsync._torch import capture
@@ -28,6 +27,7 @@ from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import (
     BF16,
     FRONT_ENDS,
+    WITH_DDP,
     Experts,
     Net,
     assert_grads,
@@ -39,6 +39,7 @@ from tests.support.oracle import (
 )
 from tests.support.pool import mesh
 from tests.support.streams import StreamCheck, no_host_synchronisation
+from tests.support.towers import Towers
 
 pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 EACH_FRONT_END = pytest.mark.parametrize("how", FRONT_ENDS)
@@ -141,6 +142,51 @@ def test_a_steady_step_with_an_unused_parameter_and_clipping(how, policy):
         assert torch.equal(*results) != narrow
 
 
+@pytest.mark.parametrize(
+    "policy", [{"algorithm": "native"}, {}, {"transport": "peer"}, {"wire": "int8"}], ids=str
+)
+def test_a_steady_step_of_an_attached_ddp(policy):
+    (model, single), x = twins(Net()), data()
+
+    def step():
+        model.zero_grad()
+        ddp(x).backward()
+        return local_gradients(model)
+
+    with StreamCheck().recording() as check:
+        ddp = parallelise("ddp", model, reduce=ReducePolicy(**policy))
+        step()  # DDP rebuilds its buckets after this one
+        results = captured(step)
+    assert not check.races
+    sum(single(data(rank).double()) / 4 for rank in range(4)).backward()
+    assert_grads(model, single, 3e-2 if "wire" in policy else 1e-5)
+    assert torch.equal(*results) != ("wire" in policy)
+
+
+@pytest.mark.parametrize("how", WITH_DDP)
+def test_a_steady_step_on_two_streams(how):
+    x = data()
+
+    def step():
+        model.zero_grad()
+        model(x).backward()
+        return local_gradients(model)
+
+    with StreamCheck().recording() as check:
+        options = {"reshard_after_forward": False} if how == "fully_shard" else {}
+        model = parallelise(how, Towers(for_ddp=how == "ddp"), **options)
+        eager = step()
+        results = captured(step)
+    assert not check.races and all(torch.equal(result, eager) for result in results)
+
+
+def test_an_attached_ddp_that_was_not_warmed_up_is_refused():
+    ddp = parallelise("ddp", Net())
+    loss = ddp(data())
+    with capturing(), pytest.raises(RuntimeError, match=r"CUDA graph\. Run the same step eagerly"):
+        loss.backward()
+
+
 @EACH_FRONT_END
 def test_a_replay_and_an_eager_step_may_meet_in_peer_memory(how):
     """Three buckets are an odd number, so the buffers' turns would differ from step to step."""
@@ -154,7 +200,7 @@ def test_a_replay_and_an_eager_step_may_meet_in_peer_memory(how):
         seen.clear()
         backward(model, single)
         assert_grads(model, single)
-        lanes = [lane for each in peer._by_pool[pool].values() for lane in each.lanes.values()]
+        lanes = [lane for each in pool.peers.values() for lane in each.lanes.values()]
         assert [(lane._turn, lane._passed) for lane in lanes] == [(0, None)]
         return list(seen)
 

@@ -47,6 +47,7 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
         mock.patch.object(triton_ops.reducing, "relay_kernel", Recorder("relay")),
         mock.patch.object(collective, "ONE_SHOT_BYTES", 0),
         mock.patch.object(c10d, "all_to_all", lambda *args: made.append("message")),
+        mock.patch.object(c10d, "send_and_receive", lambda *args: made.append("message")),
         mock.patch.object(c10d, "all_gather", lambda *args, **kwargs: made.append("message")),
         mock.patch.object(flags, "decode", lambda summed: [False] * len(summed.tolist())),
     ):

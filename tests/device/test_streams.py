@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -17,6 +18,7 @@ from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import BF16, FRONT_ENDS, Experts, Net, data, hosts, parallelise, shard
 from tests.support.pool import mesh
 from tests.support.streams import StreamCheck, no_host_synchronisation
+from tests.support.towers import Towers
 
 pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
@@ -66,7 +68,7 @@ def stepped(how):
     return model
 
 
-PEER = ReducePolicy(transport="peer")
+PEER, NATIVE = ReducePolicy(transport="peer"), ReducePolicy("native")
 PATHS = {
     "fsdp": lambda: shard(Net(), mp_policy=BF16),
     "native": lambda: shard(Net(), reduce=ReducePolicy("native")),
@@ -89,6 +91,19 @@ PATHS = {
         "replicate", Partials(mesh(dp=2, tp=2)["tp"]), mesh=mesh(dp=2, tp=2)["dp"]
     ),
     "replicate stepped": lambda: stepped("replicate"),
+    "native hsdp": lambda: shard(Net(layers=4), mesh(r=2, s=2), reduce=NATIVE),
+    "native unused": lambda: shard(Routed(), reduce=NATIVE),
+    "native tp": lambda: shard(
+        Partials(mesh(dp=2, tp=2)["tp"]), mesh(dp=2, tp=2)["dp"], reduce=NATIVE
+    ),
+    "ddp": lambda: parallelise("ddp", Net()),
+    "ddp native": lambda: parallelise("ddp", Net(), reduce=NATIVE),
+    "ddp peer": lambda: parallelise("ddp", Net(), reduce=PEER),
+    "fsdp towers": lambda: shard(Towers(), reshard_after_forward=False),
+    "native towers": lambda: shard(Towers(), reshard_after_forward=False, reduce=NATIVE),
+    "hsdp towers": lambda: shard(Towers(), mesh(r=2, s=2), reshard_after_forward=False),
+    "replicate towers": lambda: parallelise("replicate", Towers()),
+    "ddp towers": lambda: parallelise("ddp", Towers(for_ddp=True)),
 }
 
 
@@ -118,8 +133,11 @@ def test_no_race(path):
 
 
 def sides(model):
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        sender = model._comm_hooks[0][1]._sender
+        return [sender and sender.stream.stream]
     if hasattr(model, "_shardsync_replica"):
-        return [model._shardsync_replica.protocol.stream.stream]
+        return [model._shardsync_replica._rounds.stream.stream]
     shared = model._get_fsdp_state()._comm_ctx
     return [shared.reduce_scatter_stream, shared.all_reduce_stream]
 
@@ -134,7 +152,7 @@ WAITS = {
 @pytest.mark.parametrize(
     ("path", "wait"),
     [
-        *((path, wait) for path in ("fsdp", "tp", "replicate") for wait in list(WAITS)[:2]),
+        *((path, wait) for path in ("fsdp", "tp", "replicate", "ddp") for wait in list(WAITS)[:2]),
         ("hsdp", "side on side"),
     ],
 )
@@ -161,11 +179,30 @@ def test_packing_into_peer_memory_waits_for_the_barrier_before():
 
 def test_freeing_a_message_early_is_a_race():
     hold = InFlight.hold
-    with mock.patch.object(InFlight, "hold", lambda self, _: hold(self, None)):
+    with mock.patch.object(InFlight, "hold", lambda self, _, *streams: hold(self, None, *streams)):
         assert train("fsdp").races
 
 
-@pytest.mark.parametrize("path", ["fsdp", "hsdp", "two groups", "replicate"])
+def test_the_stream_that_packed_must_wait_before_its_rows_are_freed():
+    hold = InFlight.hold
+    with mock.patch.object(
+        InFlight, "hold", lambda self, rows, user, _: hold(self, rows, user, [])
+    ):
+        assert train("fsdp towers").races
+
+
+def test_a_side_stream_allocates_nothing_larger_than_a_shard():
+    """The allocator keeps a pool for each stream, which the model's own tensors cannot use."""
+    with StreamCheck().recording() as check:
+        model = shard(Handover(torch.zeros(64, 64)), reduce=ReducePolicy("exchange"))
+        loss = model(data(shape=(64, 64)))
+        check.allocations.clear()
+        loss.backward()
+    on_side = [size for stream, size in check.allocations if stream in sides(model)]
+    assert 64 * 64 <= max(on_side) < 1.1 * 64 * 64
+
+
+@pytest.mark.parametrize("path", ["fsdp", "hsdp", "two groups", "replicate", "ddp"])
 def test_compute_never_waits_on_the_collective_it_has_just_issued(path):
     check, issued, overlapped = train(path), [], 0
     for name, collective, stream, number, follows in check.log:
@@ -212,3 +249,30 @@ def test_a_usual_step_has_no_host_synchronisation(how, policy):
     model.zero_grad()
     with no_host_synchronisation(but_for_header=how == "replicate"):
         model(x).backward()
+
+
+def test_ddp_sends_early_only_what_cannot_block_the_host():
+    """Its first two steps have buckets that are new, since DDP rebuilds them after the first."""
+    early = []
+    with StreamCheck().recording() as check:
+        model = parallelise("ddp", Net(layers=4), reduce=ReducePolicy("exchange"))
+        for step in range(3):
+            x = data(step=step).requires_grad_()
+            x.register_hook(lambda _: early.append(sum(entry[1] for entry in check.log)))
+            loss = model(x)
+            check.log.clear()
+            loss.backward()
+    assert early[:2] == [0, 0] and early[2] > 0
+
+
+def test_on_a_gpu_one_microbatch_beside_two_is_an_error():
+    """To get the mean, the host would have to wait for the other ranks' counts."""
+    with StreamCheck().recording():
+        model = shard(Net(), mp_policy=BF16, reshard_after_forward=False)
+        model.set_reshard_after_backward(False)
+        if dist.get_rank() == 1:
+            model.set_requires_gradient_sync(False)
+            model(data()).backward()
+            model.set_requires_gradient_sync(True)
+        with pytest.raises(RuntimeError, match="some ranks ran one microbatch and others several"):
+            model(data()).backward()

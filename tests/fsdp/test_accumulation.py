@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -11,14 +10,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import shardsync
 from shardsync import ReducePolicy
 from shardsync._demo import meters, text
 from shardsync._demo import model as llama
-from shardsync._plan.policy import select_kernels
+from shardsync._tools.reducers import reducers_of
 from tests.support.handover import Handover, from_local, placed
 from tests.support.interpreter import quick_interpreter
 from tests.support.oracle import (
@@ -131,7 +129,9 @@ def test_bytes_held_and_sent_as_parts_of_the_fp32_gradient(mode, layout, held, m
     assert (row.held, row.microbatch, row.across_hosts) == tuple(
         map(near, (held, microbatch, across))
     )
-    assert row.in_host == in_host
+    # `explain` leaves out the flags by which ranks compare their microbatches. They are padded to
+    # 8 values for each rank, of which a neighbour reads half to sum them, and half as sums.
+    assert row.in_host == in_host - (4 * 8 * 4 if mode == "local" and layout == "aabb" else 0)
     assert [each.mode for each in report.accumulation] == ["local", "host"]
     assert f"{row.held:,}" in str(report)
 
@@ -430,41 +430,48 @@ def test_what_cannot_accumulate_in_a_host_says_so():
         ReducePolicy(accumulate="node")
 
 
-class Arithmetic(TorchDispatchMode):
-    """Lists the casts to fp32 and the additions."""
+class Peek(torch.autograd.Function):
+    """Notes what backward finds on the weight. torchtitan's Linear decides by that how to add."""
 
-    def __init__(self):
-        super().__init__()
-        self.calls = []
+    @staticmethod
+    def forward(ctx, weight, seen):
+        ctx.weight, ctx.seen = weight, seen
+        return weight.clone()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if name in ("add", "add_", "_to_copy") and result.dtype == torch.float32 and result.dim():
-            self.calls.append(name)
-        return result
+    @staticmethod
+    def backward(ctx, gradient):
+        old = ctx.weight.grad
+        ctx.seen.append((ctx.weight.grad_dtype, None if old is None else (old.dtype, old.tolist())))
+        return gradient, None
 
 
-@pytest.mark.parametrize("tp", [False, True])
-def test_local_sums_take_one_launch_a_microbatch(tp):
-    on, kernels = mesh(dp=2, tp=2), select_kernels("auto", "cpu")
-    tensors = [torch.zeros(4, 3 + index) for index in range(20)]
-    gradients = [data(dtype=torch.bfloat16, shape=each.shape) for each in tensors]
-    if tp:
-        tensors = [placed(each, on["tp"], Shard(0)) for each in tensors]
-        gradients = [placed(each, on["tp"], Shard(0)) for each in gradients]
-    model = shard(Handover(*tensors), on["dp"], mp_policy=BF16)
-    for step in range(3):
-        model.set_requires_gradient_sync(step == 2)
-        loss = model(*gradients)
-        with mock.patch.object(kernels, "pack", wraps=kernels.pack) as pack, Arithmetic() as seen:
-            loss.backward()
-        assert (pack.call_count, seen.calls) == (1 + (step == 2), [])
-    if not tp:
-        others = [data(r, 0, torch.bfloat16, (4, 3)).double() for r in on["dp"].mesh.tolist()]
-        assert_near(model.p0.grad, 1.5 * sum(others), 1e-6)
+class Peeking(nn.Linear):
+    def forward(self, x):
+        return (x @ Peek.apply(self.weight, self.seen).T).square().mean()
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "native"])
+def test_backward_finds_the_grad_that_stock_would_show_it(algorithm):
+    seen = []
+    for reduce in (None, ReducePolicy(algorithm)):
+        torch.manual_seed(0)
+        model = shard(Peeking(WIDTH, 4, bias=False), reduce=reduce, mp_policy=BF16)
+        model.seen = []
+        for step in range(6):
+            model.set_requires_gradient_sync(step % 3 == 2)
+            model(data(step=step)).backward()
+        seen.append(model.seen)
+    assert seen[0] == seen[1] and len(seen[0]) == 6
+
+
+def test_a_local_accumulation_keeps_no_buffers():
+    model = shard(Net(), reduce=ReducePolicy(transport="group"), mp_policy=BF16)
+    model(data()).backward()
+    pool = reducers_of(model, "")[0].planner.pool
+    assert pool.free
+    with shardsync.no_sync(model):
+        model(data()).backward()
+    assert not pool.free
 
 
 @MODES
@@ -487,13 +494,20 @@ def test_the_recipe_for_a_token_weighted_mean(mode):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "algorithm"), [({"r": 2, "s": 2}, "auto"), ({"dp": 4}, "native")], ids=str
+    ("sizes", "policy"),
+    [
+        ({"r": 2, "s": 2}, {}),
+        ({"dp": 4}, {}),
+        ({"dp": 4}, {"transport": "group"}),
+        ({"dp": 4}, {"algorithm": "native"}),
+    ],
+    ids=str,
 )
-def test_local_sums_beside_ranks_that_run_one_microbatch(sizes, algorithm):
+@pytest.mark.parametrize("counts", [[1, 1, 3, 3], [2, 1, 1, 1]], ids=str)
+def test_local_sums_beside_ranks_that_run_one_microbatch(sizes, policy, counts):
     model, single = twins(Net())
-    options = {"reduce": ReducePolicy(algorithm), "reshard_after_forward": False}
+    options = {"reduce": ReducePolicy(**policy), "reshard_after_forward": False}
     shard(model, mesh(**sizes), mp_policy=BF16, **options).set_reshard_after_backward(False)
-    counts = [1, 1, 3, 3]
     for step in range(count := counts[dist.get_rank()]):
         model.set_requires_gradient_sync(step == count - 1)
         model(data(step=step)).backward()

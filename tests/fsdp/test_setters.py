@@ -156,17 +156,12 @@ SETTERS = {
     ),
     "unshard": (lambda m: m.layers[1].unshard(), gathers),
 }
-REFUSED = {
-    "set_custom_all_reduce": lambda m: m.set_custom_all_reduce(object()),
-    "set_reduce_scatter_input_fn": lambda m: m.set_reduce_scatter_input_fn(lambda *_, **__: None),
-    "set_custom_reduce_scatter": lambda m: m.set_custom_reduce_scatter(object()),
-    "set_allocate_memory_from_process_group_for_comm": lambda m: (
-        m.set_allocate_memory_from_process_group_for_comm(True)
-    ),
-    # The real setter needs NCCL. This is the object that it installs.
-    "set_symm_mem_for_comm": lambda m: m.set_custom_reduce_scatter(
-        object.__new__(comms().SymmMemReduceScatter)
-    ),
+COLLECTIVES = {
+    "set_custom_all_reduce",
+    "set_custom_reduce_scatter",
+    "set_allocate_memory_from_process_group_for_comm",
+    "set_symm_mem_for_comm",
+    "set_reduce_scatter_input_fn",
 }
 TESTED_ELSEWHERE = {
     "get_all_gather_copy_in_stream",  # changes nothing
@@ -196,7 +191,7 @@ def needs(setter):
 def test_all_of_fsdp2s_interface_is_accounted_for():
     """A new name here may change how gradients are reduced. Honour or refuse it, and test that."""
     methods = {name for name in vars(fsdp.FSDPModule) if not name.startswith("_")}
-    assert methods <= {*SETTERS, *REFUSED, *TESTED_ELSEWHERE}
+    assert methods <= {*SETTERS, *COLLECTIVES, *TESTED_ELSEWHERE}
     known = {
         "MixedPrecisionPolicy": """param_dtype reduce_dtype output_dtype cast_forward_inputs
             param_dtype_override_fn""",
@@ -229,21 +224,76 @@ def test_setters_in_the_middle_of_training(setter):
     assert_grads(model, single)
 
 
-@pytest.mark.parametrize("setter", REFUSED)
-def test_setters_that_replace_the_reduce_scatter_are_refused(setter):
-    needs(setter)
-    model = shard(Net(), mesh(r=2, s=2))
-    REFUSED[setter](model)
-    with pytest.raises(NotImplementedError, match=f"{setter} was called on .*shardsync.detach"):
+class Counting:
+    """A user's own collective. It notes the buffers that it allocates, and those it is given."""
+
+    def __init__(self, inner):
+        self.inner, self.allocated, self.given = inner, [], []
+
+    def allocate(self, size, *, dtype, device):
+        self.allocated.append(torch.empty(size, dtype=dtype, device=device))
+        return self.allocated[-1]
+
+    def __call__(self, **arguments):
+        self.given += [each.data_ptr() for each in arguments.values() if torch.is_tensor(each)]
+        return self.inner(**arguments)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "after a step"])
+@pytest.mark.parametrize("sizes", [{"dp": 4}, {"r": 2, "s": 2}], ids=str)
+def test_a_custom_reduce_scatter_allocates_and_reduces(sizes, late):
+    (model, single), comm = twins(Net()), Counting(comms().DefaultReduceScatter())
+    shard(model, mesh(**sizes))
+    for step in range(late):
+        backward(model, single, step)
+    model.layers[0].set_custom_reduce_scatter(comm)
+    for step in (1, 2):
+        backward(model, single, step)
+    assert_grads(model, single)
+    assert len(comm.given) == 4 and set(comm.given) == {each.data_ptr() for each in comm.allocated}
+
+
+def test_a_custom_all_reduce_serves_hsdp():
+    needs("set_custom_all_reduce")
+    (model, single), comm = twins(Net()), Counting(comms().DefaultAllReduce())
+    shard(model, mesh(r=2, s=2)).set_custom_all_reduce(comm)
+    backward(model, single)
+    assert_grads(model, single)
+    assert comm.given
+
+
+@pytest.mark.parametrize("kind", ["ProcessGroupAllocReduceScatter", "SymmMemReduceScatter"])
+@pytest.mark.parametrize("wire", ["exact", "int8"])
+def test_setters_that_allocate_are_honoured_unless_the_policy_rules_native_out(kind, wire):
+    """The real setters need NCCL. These are the objects that they install."""
+    (model, single), used = twins(Net()), Counting(comms().DefaultReduceScatter())
+    shard(model, reduce=shardsync.ReducePolicy(wire=wire))
+    if kind.startswith("ProcessGroup"):
+        model.set_allocate_memory_from_process_group_for_comm(True)
+    else:
+        model.set_custom_reduce_scatter(object.__new__(comms().SymmMemReduceScatter))
+    with mock.patch.multiple(
+        getattr(comms(), kind), allocate=used.allocate, __call__=used.__call__
+    ):
+        backward(model, single)
+    assert_grads(model, single, 1e-5 if wire == "exact" else 3e-2)
+    assert len(used.allocated) == len(used.given) == (2 if wire == "exact" else 0)
+
+
+def test_a_custom_collective_that_the_policy_would_not_use_is_refused():
+    model = shard(Net(), reduce=shardsync.ReducePolicy("exchange"))
+    model.set_custom_reduce_scatter(Counting(None))
+    with pytest.raises(NotImplementedError, match=r"set_custom_reduce_scatter .* default policy"):
         model(data())
 
 
-@pytest.mark.parametrize("setter", ["set_custom_all_reduce", "set_reduce_scatter_input_fn"])
-def test_a_refused_setter_can_be_undone(setter):
-    needs(setter)
+def test_a_function_that_packs_the_reduce_scatter_is_refused_until_it_is_removed():
+    needs("set_reduce_scatter_input_fn")
     model, single = twins(Net())
-    REFUSED[setter](shard(model, mesh(r=2, s=2)))
-    getattr(model, setter)(None)
+    shard(model).set_reduce_scatter_input_fn(lambda *_, **__: None)
+    with pytest.raises(NotImplementedError, match=r"input_fn was called on .*shardsync.detach"):
+        shardsync.attach(model, reduce=shardsync.ReducePolicy("native"))
+    model.set_reduce_scatter_input_fn(None)
     backward(model, single)
     assert_grads(model, single)
 

@@ -13,13 +13,11 @@ def cluster(hosts, each):
 @pytest.mark.parametrize(
     ("hosts", "load", "algorithm"),
     [
-        (cluster(1, 8), MIXED, "exchange"),
+        (cluster(1, 8), MIXED, "native"),
         (cluster(1, 8), FP32, "native"),
-        (cluster(1, 8), Load(1000, 2, 4), "native"),
-        (cluster(8, 1), MIXED, "exchange"),
+        (cluster(1, 2), MIXED, "native"),
+        (cluster(8, 1), MIXED, "native"),
         (cluster(128, 1), MIXED, "native"),
-        (cluster(1, 8), Load(10_000_000, 2, 4), "native"),  # not worth a communicator's memory
-        (cluster(1, 2), Load(10_000_000, 2, 4), "exchange"),
         (cluster(8, 8), MIXED, "native"),
         (cluster(2, 2), MIXED, "native"),
         (cluster(2, 8), FP32, "native"),
@@ -30,8 +28,9 @@ def cluster(hosts, each):
         (Hosts("aaaaaaaabbbb"), MIXED, "native"),
     ],
 )
-def test_auto_on_nccl(hosts, load, algorithm):
-    assert choose("auto", "nccl", hosts, load).name == algorithm
+@pytest.mark.parametrize("backend", ["nccl", "xccl", "one that is not known"])
+def test_auto_on_other_backends_than_gloo(backend, hosts, load, algorithm):
+    assert choose("auto", backend, hosts, load).name == algorithm
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import os
+import signal
+import traceback
+import warnings
 from unittest import mock
 
 import torch
@@ -72,13 +75,19 @@ def shard(model, on=None, fully_shard=shardsync.fully_shard, **kwargs):
 
 
 def parallelise(how, model, **kwargs):
-    """For what must hold under both front ends."""
+    """For what must hold under several front ends. Gives the module to call."""
     if how == "fully_shard":
         return shard(model, **kwargs)
+    if how == "ddp":
+        on = kwargs.pop("mesh", None)
+        options = {"process_group": on and on.get_group(), "bucket_cap_mb": TINY}
+        options["find_unused_parameters"] = kwargs.pop("unused", False)
+        return shardsync.attach(nn.parallel.DistributedDataParallel(model, **options), **kwargs)
     return shardsync.replicate(model, **{"bucket_mb": TINY, **kwargs})
 
 
 FRONT_ENDS = ["fully_shard", "replicate"]
+WITH_DDP = [*FRONT_ENDS, "ddp"]
 
 
 def backward(model, single, step=0, loss=lambda model, x, rank: model(x), ranks=None, **options):
@@ -145,10 +154,28 @@ def hosts(*names):
 
 
 class Boom(torch.autograd.Function):
+    error = ArithmeticError
+
     @staticmethod
     def forward(ctx, x):
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        raise ArithmeticError("boom")
+        raise Boom.error("boom")
+
+
+def in_forked_child(action):
+    """Run `action` in a fork of this process, as a data loader would. Gives the exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+        child = os.fork()
+    if child == 0:
+        signal.alarm(20)
+        try:
+            action()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

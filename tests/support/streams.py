@@ -19,10 +19,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardsync._comm import algorithms, streams
+from shardsync._comm import algorithms, registry, streams
 from shardsync._ddp.header import Header
+from shardsync._ddp.sender import Sender
 from shardsync._plan import topology
 from shardsync._plan.policy import select_kernels
+from shardsync._torch import autograd
 
 _ids = itertools.count(1)
 
@@ -39,6 +41,7 @@ class StreamCheck(TorchDispatchMode):
         self.ignore_wait = lambda waiter, source: False
         self.log = []  # (name, is a collective, stream, sequence number, what compute follows)
         self.compute = None
+        self.allocations = []  # (stream, bytes)
         self._storages, self._freed, self._lent = {}, collections.defaultdict(set), set()
 
     @contextlib.contextmanager
@@ -78,6 +81,23 @@ class StreamCheck(TorchDispatchMode):
             def wait_stream(self, stream):
                 self.wait_event(stream.record_event())
 
+        def set_result(future, value):
+            """As on a GPU, a future records the stream that sets it, and DDP waits for that."""
+            results.append(torch.cpu.current_stream().record_event())
+            torch._C.Future.set_result(future, value)
+
+        def wait_for_results():
+            while results:
+                torch.cpu.current_stream().wait_event(results.pop())
+
+        def send(sender, bucket):
+            future = original_send(sender, bucket)
+            if bucket.is_last() and autograd.in_backward():
+                autograd.at_end_of_pass(wait_for_results)
+            return future
+
+        results, original_send = [], Sender.send
+
         def record_stream(tensor, stream):
             self._lent.add(self._identify(tensor))
 
@@ -87,7 +107,10 @@ class StreamCheck(TorchDispatchMode):
                 torch.cpu, Stream=Stream, Event=Event, _current_stream=self.compute
             ),
             mock.patch.object(torch.Tensor, "record_stream", record_stream),
+            mock.patch.object(torch.futures.Future, "set_result", set_result),
+            mock.patch.object(Sender, "send", send),
             mock.patch.object(streams, "has_streams", lambda device: True),
+            mock.patch.object(registry, "_pools", weakref.WeakKeyDictionary()),
             mock.patch.object(topology, "PEER_BY_DEFAULT", ()),
             mock.patch.object(algorithms, "select_kernels", _visible_kernels),
             self,
@@ -129,6 +152,7 @@ class StreamCheck(TorchDispatchMode):
         if storage._cdata not in self._storages:
             number = self._storages[storage._cdata] = next(_ids)
             self.handler._handle_memory_allocation(number)
+            self.allocations.append((torch.cpu.current_stream(), storage.nbytes()))
             weakref.finalize(storage, self._free, storage._cdata, torch.cpu.current_stream().id)
         return self._storages[storage._cdata]
 

@@ -1,9 +1,11 @@
 """Carrying out a `CollectivePlan` with kernels and transports."""
 
+import contextlib
 import hashlib
 import itertools
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,9 +19,11 @@ from .._plan.policy import ReducePolicy, select_kernels
 from .._plan.topology import Choice
 from .._torch import capture
 from .._torch.autograd import profiled
-from . import peer
+from . import own_part, peer, streams
+from .buffers import BufferPool
+from .native import Native
 from .peer_memory import Unavailable
-from .transport import BufferPool, GroupTransport, Transport
+from .transport import GroupTransport, Transport
 
 _KEY_STEP = 0x1E3779B97F4A7C15  # odd, so a key returns only after 2**64 steps
 
@@ -32,10 +36,6 @@ class Resources:
         self.kernels = select_kernels(policy.kernels, self.device.type)
         self._label, self._keys = label, itertools.count()
 
-    def end_step(self) -> None:
-        """Call it once every reduction so far has been waited for."""
-        peer.end_step(self.pool)
-
     def new_key(self) -> torch.Tensor:
         """63 bits that differ by seed, rank, owner and call, and by nothing else."""
         text = f"{self.policy.seed}/{dist.get_rank()}/{self._label}/{next(self._keys)}"
@@ -43,23 +43,50 @@ class Resources:
         return torch.full((), bits, dtype=torch.int64, device=self.device)
 
 
+class Packed(NamedTuple):
+    """A message that is ready to be sent. Both buffers belong to the stream that packed it."""
+
+    rows: torch.Tensor
+    # Allocated with the rows, because memory that a side stream allocates is lost to the model.
+    received: torch.Tensor | None = None
+    # The tensors themselves, if the part of them that this rank sums has been left out of the rows.
+    unpacked: Sequence[torch.Tensor | None] | None = None
+
+
 class Collective:
-    """Runs in two halves, so that `pack` can stay on the compute stream while `finish` sends."""
+    """Carries out `plan` in two halves, so that `pack` can stay on the compute stream."""
 
     def __init__(self, plan: CollectivePlan, resources: Resources) -> None:
         self.plan, self._resources, self._kernels = plan, resources, resources.kernels
         self.choices = plan_transports(resources.policy, plan)  # until `reserve` knows better
+        is_native = plan.choice.name == "native"
+        self.native = Native(plan.request.axis, resources.pool) if is_native else None
         self._groups = [GroupTransport(hop.axis, resources.pool) for hop in plan.hops]
         self._transports: list[Transport] = [*self._groups]
         self._keys: dict[str, torch.Tensor] = {}
         self._reserved = False
-        self._warm = False  # it has run, so its tables, kernels and connections exist
+        self.warm = False  # it has run, so its tables, kernels and connections exist
+        self._shape = (plan.layout.world, plan.hops[0].wire.units(plan.layout.size))  # of the rows
+        # A small all-reduce gives every rank all the rows, and each then sums them by itself.
+        self._one_shot = plan.request.op == "all-reduce" and plan.sum_wire is None
+        on_host = own_part.applies_to(plan) and not streams.has_streams(resources.device)
+        self._own_part = own_part.OwnPart(plan, self._kernels) if on_host else None
 
     def connect(self) -> None:
         """Make the communicators that it needs. Collective, and blocks the host."""
         for group, choice in zip(self._groups, self.choices):
-            if self.plan.choice.name != "native" and choice.name == "group":
+            if self.native is None and choice.name == "group":
                 group.connect()
+
+    def expect(self, nbytes: int = 0) -> None:
+        """Let peer memory be sized for this collective, or `nbytes`, before any is reserved."""
+        if self.choices[0].name == "peer":
+            with contextlib.suppress(Unavailable):  # `reserve` reports that
+                self._lane().expect(max(self.plan.message_bytes, nbytes))
+
+    def _lane(self) -> peer.DoubleBuffer:
+        peers = peer.peers_of(self._resources.pool, self.plan.hops[0].axis)
+        return peers.lane(self.plan.request.lane)
 
     def reserve(self, axes: Sequence[Axis]) -> None:
         """Get the peer memory that is planned, or fall back. Collective, and may block the host.
@@ -71,8 +98,7 @@ class Collective:
         plan, pool, problems = self.plan, self._resources.pool, set()
         if self.choices[0].name == "peer":
             try:
-                lane = peer.peers_of(pool, plan.hops[0].axis).lane(plan.request.lane)
-                lane.reserve(plan.message_bytes)
+                (lane := self._lane()).reserve(plan.message_bytes)
                 tag = zlib.crc32(repr((plan.layout.slots, plan.hops[0].wire)).encode())
                 self._transports[0] = peer.PeerTransport(lane, pool, tag)
             except Unavailable as error:
@@ -87,26 +113,50 @@ class Collective:
         self._reserved = True
 
     def pack(
-        self, tensors: Sequence[torch.Tensor | None], watch: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """The rows that `finish` takes. A missing tensor counts as zeros."""
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        watch: torch.Tensor | None = None,
+        scale: float | None = None,
+        lasting: bool = False,
+        skippable: bool = False,
+    ) -> Packed:
+        """Copy `tensors` into the message that `finish` takes. A missing tensor counts as zeros.
+
+        `scale` replaces the plan's. Rows that are `lasting` are the caller's to keep. If
+        `skippable`, the tensors stay as they are until `finish`, and the targets have their dtypes.
+        """
         if capture.capturing():
-            if not self._warm:
+            if not self.warm:
                 capture.refuse("a bucket's first reduction", capture.WARM_UP)
             capture.keep(self)
-        self.reserve([self.plan.request.axis])
-        plan, layout, wire, self._warm = self.plan, self.plan.layout, self.plan.hops[0].wire, True
-        rows = self._transports[0].allocate((layout.world, wire.units(layout.size)), wire.dtype)
+        plan, wire, first = self.plan, self.plan.hops[0].wire, self._transports[0]
+        if not self.warm:
+            self.reserve([plan.request.axis])
+            self.warm, first = True, self._transports[0]
+        skip = None
+        if self.native is not None:
+            packed = Packed(self.native.allocate(self._shape, wire.dtype, lasting))
+        elif self._own_part is not None:
+            packed = Packed(first.allocate(self._shape, wire.dtype))
+            prepared = self._kernels.prepare(plan.layout, tensors)
+            # `prepare` hands a list back as it is if the kernels have no code for its dtypes.
+            if skippable and self._own_part.skips and prepared is not tensors:
+                packed, skip = Packed(packed.rows, None, prepared), self._own_part.columns
+            tensors = prepared
+        else:
+            rows = first.allocate(self._shape, wire.dtype)
+            packed = Packed(rows, None if self._one_shot else first.receive_buffer(rows))
         with profiled("pack"):
             self._kernels.pack(
-                layout, tensors, rows, wire,
-                scale=plan.scale, order=plan.order, key=self._key("pack", wire), watch=watch,
+                plan.layout, tensors, packed.rows, wire,
+                scale=plan.scale if scale is None else scale, order=plan.order,
+                key=self._key("pack", wire) if wire.narrow else None, watch=watch, skip=skip,
             )  # fmt: skip
-        return rows
+        return packed
 
     def finish(
         self,
-        rows: torch.Tensor,
+        packed: Packed,
         targets: Sequence[torch.Tensor],
         accumulate: Sequence[bool],
         divisor: float | None = None,
@@ -115,13 +165,20 @@ class Collective:
         plan, transports, axis = self.plan, self._transports, self.plan.request.axis
         (_, wire, planned), last = plan.hops[-1], transports[-1]
         divisor = planned if divisor is None else divisor
+        if self.native is not None:
+            total = self.sum_natively(packed)
+            self.write(total, targets, accumulate, divisor)
+            self.native.release(total)
+            return
+        if self._own_part is not None:
+            targets = self._kernels.prepare(plan.layout, targets, 0)
+            self._own_part.finish(last, packed.rows, packed.unpacked, targets, accumulate, divisor)
+            return
         with profiled("send", axis.name):
-            if plan.choice.name == "native":
-                sources: Sequence[torch.Tensor] = [self._groups[0].reduce(rows, plan.request.op)]
-            elif plan.request.op == "all-reduce" and plan.sum_wire is None:
-                sources = last.gather(rows)
+            if self._one_shot:
+                sources = last.gather(packed.rows)
             else:
-                sources = transports[0].exchange(rows)
+                sources = transports[0].exchange(packed.rows, packed.received)
                 if len(transports) > 1:
                     sources = last.exchange(self._relay(0, sources, plan.hops[0].divisor, wire))
         if plan.sum_wire is None:
@@ -140,13 +197,52 @@ class Collective:
             self._kernels.unpack(plan.layout, parts, plan.sum_wire, targets, accumulate)
         transports[0].release(parts)
 
-    def accumulate(self, rows: torch.Tensor, sums: torch.Tensor | None) -> torch.Tensor:
+    @property
+    def works_in_place(self) -> bool:
+        """Whether `finish_in_place` can serve. Ask after `reserve`. All ranks answer alike."""
+        aligned_only = self._resources.policy.kernels == "triton"
+        return self._own_part is not None and self.choices[0].name == "group" and not aligned_only
+
+    def finish_in_place(self, flat: torch.Tensor) -> None:
+        """`pack` and `finish` for an all-reduce of one contiguous tensor of the wire's dtype."""
+        assert self._own_part is not None
+        self._own_part.in_place(self._groups[0], flat, self.plan.hops[0].divisor)
+
+    def sum_natively(self, packed: Packed, total: torch.Tensor | None = None) -> torch.Tensor:
+        """The backend's sum, as one row. A reduce-scatter writes it to `total`, if given."""
+        native, rows, request = self.native, packed.rows, self.plan.request
+        assert native is not None
+        with profiled("send", request.axis.name):
+            if request.op == "all-reduce":
+                native.all_reduce(rows)
+                return rows
+            total = native.allocate((1, rows.shape[1]), rows.dtype) if total is None else total
+            native.reduce_scatter(rows, total)
+        return total
+
+    def write(
+        self,
+        total: torch.Tensor,
+        targets: Sequence[torch.Tensor],
+        accumulate: Sequence[bool],
+        divisor: float = 1,
+    ) -> None:
+        """Write or add the row that `sum_natively` gave to `targets`."""
+        plan = self.plan
+        with profiled("reduce"):
+            self._kernels.reduce(
+                plan.layout, [total], plan.hops[0].wire, targets, accumulate,
+                rank=plan.request.axis.rank, divisor=divisor,
+            )  # fmt: skip
+
+    def accumulate(self, packed: Packed, sums: torch.Tensor | None) -> torch.Tensor:
         """A reduce-scatter's first hop alone. Gives its undivided sum, added to `sums` if any."""
         request, wire, transport = self.plan.request, self.plan.hops[0].wire, self._transports[0]
         with profiled("send", request.axis.name):
-            sources = transport.exchange(rows)
+            sources = transport.exchange(packed.rows, packed.received)
         dtype = torch.promote_types(request.reduce_dtype, torch.float32)
-        out = rows.new_empty((1, sources[0].shape[1]), dtype=dtype) if sums is None else sums
+        shape = (1, sources[0].shape[1])
+        out = packed.rows.new_empty(shape, dtype=dtype) if sums is None else sums
         with profiled("relay"):
             self._kernels.relay(sources, wire, out, Wire(dtype), accumulate=sums is not None)
         transport.release(sources)

@@ -1,17 +1,18 @@
 """The transport that reads peers' memory. One protocol serves GPUs and the CPU.
 
-Each rank has two buffers. For message k:
+Each rank has two buffers that all its peers can read, and uses them in turn. To send message k:
 
-    1. wait for barrier k-1, then write buffer k mod 2
-    2. barrier k, once this rank has read message k-1
-    3. read every rank's buffer k mod 2
+    1. Wait until barrier k-1 has passed, and write the message into buffer k mod 2.
+    2. Enter barrier k, but only after having read message k-1.
+    3. Read buffer k mod 2 of every rank.
 
-A peer enters barrier k-1 only after reading message k-2, so the buffer is free in step 1. Waiting
-for this rank's own read of k-2 would not be enough.
+Step 1 overwrites message k-2. That is safe, because every peer had read message k-2 before it
+entered barrier k-1. On the CPU the order follows from the program's. On a GPU the steps may be
+queued on different streams, so events put them in order.
 """
 
 import math
-import weakref
+import os
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -19,10 +20,11 @@ import torch
 from .._plan.axis import Axis
 from .._torch import capture
 from . import streams
+from .buffers import BufferPool
+from .fork import refuse_in_child
 from .peer_memory import PeerMemory, Unavailable, vote
 from .shared_memory import SharedMemory
 from .symmetric_memory import SymmetricMemory
-from .transport import BufferPool
 
 _PROBE, _END = -1, -2  # the tags of barriers that publish no message
 _Shape = tuple[int, int]
@@ -35,13 +37,23 @@ class DoubleBuffer:
         self.axis, self._memory = axis, memory
         self._buffers: list[list[torch.Tensor]] = []  # by turn, then by rank
         self._views: dict[Hashable, list[torch.Tensor]] = {}
-        self._capacity, self._turn = 0, 0
+        self._capacity, self._turn = 0, 0  # the bytes of each buffer, and the one to write next
+        self._expected = 0  # the largest message that `expect` has announced
+        self._process = os.getpid()
         self._refused: tuple[float, str] = (math.inf, "")  # the least size that could not be had
         self._device = torch.get_device_module(axis.device)
         self._queued = streams.has_streams(axis.device)
         self._read: torch.Event | None = None  # after the last message was read
         self._passed: torch.Event | None = None  # after the last barrier
         self._eager = False  # this step has had a message outside a CUDA graph
+
+    def expect(self, nbytes: int) -> None:
+        """Announce a message that may come later. All ranks must announce the same.
+
+        Memory that can never be freed is then mapped at that size at once, and is not outgrown.
+        """
+        if not self._memory.frees:
+            self._expected = max(self._expected, nbytes)
 
     def reserve(self, nbytes: int) -> None:
         """Make room for messages of `nbytes`. If there is none, it is collective and blocks.
@@ -51,6 +63,7 @@ class DoubleBuffer:
         if nbytes >= self._refused[0]:
             raise Unavailable(self._refused[1])
         if nbytes > self._capacity:
+            nbytes = max(nbytes, self._expected)
             try:
                 with torch.inference_mode(False):
                     self._buffers = [self._map(nbytes), self._map(nbytes)]
@@ -61,6 +74,7 @@ class DoubleBuffer:
 
     def writable(self, shape: _Shape, dtype: torch.dtype) -> torch.Tensor:
         """This rank's buffer for the next message."""
+        refuse_in_child(self._process)
         if self._eager:
             capture.refuse("the rest of a step", "End the warm-up with a last backward.")
         self._eager = not capture.capturing()
@@ -133,7 +147,12 @@ class PeerTransport:
     def allocate(self, shape: _Shape, dtype: torch.dtype) -> torch.Tensor:
         return self._buffers.writable(shape, dtype)
 
-    def exchange(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    def receive_buffer(self, rows: torch.Tensor) -> None:
+        return None
+
+    def exchange(
+        self, rows: torch.Tensor, received: torch.Tensor | None = None
+    ) -> Sequence[torch.Tensor]:
         assert self._buffers.holds(rows), "another message was sent since these rows were packed"
         shape = (1, rows.numel() // self._axis.size)
         return self._buffers.publish(self._axis.rank, shape, rows.dtype, self._tag)
@@ -168,30 +187,26 @@ class Peers:
             self.lanes[name] = DoubleBuffer(self.axis, self._memory)
         return self.lanes[name]
 
+    @property
+    def broken(self) -> bool:
+        """Whether a barrier was left half done, so that this memory cannot be used again."""
+        return not self.problem and self._memory.broken
+
+    def shrink(self) -> None:
+        if not self.problem and self._memory.frees:
+            self.lanes.clear()
+
+    def end_step(self) -> None:
+        for lane in self.lanes.values():
+            lane.end_step()
+
 
 def memory_type(device: torch.device) -> type[SharedMemory] | type[SymmetricMemory]:
     return SharedMemory if device.type == "cpu" else SymmetricMemory
 
 
-_by_pool: "weakref.WeakKeyDictionary[BufferPool, dict[Hashable, Peers]]"
-_by_pool = weakref.WeakKeyDictionary()
-# Symmetric memory is never freed, so on a GPU all models with the same group share theirs.
-_by_group: dict[Hashable, Peers] = {}
-
-
 def peers_of(pool: BufferPool, axis: Axis) -> Peers:
-    """Made once for each of a model's axes. On the CPU it is released with the model's `pool`."""
-    known, key = _by_pool.setdefault(pool, {}), (axis.ranks, axis.purpose)
-    if key not in known:
-        if axis.device.type == "cpu":
-            known[key] = Peers(axis)
-        else:
-            known[key] = _by_group.get(axis.group) or _by_group.setdefault(axis.group, Peers(axis))
-    return known[key]
-
-
-def end_step(pool: BufferPool) -> None:
-    """Call it when a model's reductions have been waited for."""
-    for peers in _by_pool.get(pool, {}).values():
-        for lane in peers.lanes.values():
-            lane.end_step()
+    """The peer memory that `pool` owns for `axis`. The first call makes it, and is collective."""
+    if (key := (axis.ranks, axis.purpose)) not in pool.peers:
+        pool.peers[key] = Peers(axis)
+    return pool.peers[key]

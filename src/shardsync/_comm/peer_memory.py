@@ -19,6 +19,9 @@ class Unavailable(RuntimeError):
 class PeerMemory(Protocol):
     """Made for one axis. Making it, and both methods, are collective."""
 
+    frees: bool  # whether a buffer's memory is freed with the last tensor that refers to it
+    broken: bool  # whether a barrier has failed, after which none can succeed
+
     def map(self, nbytes: int) -> list[torch.Tensor]:
         """A new buffer of each rank's, as bytes. Blocks the host, and may raise `Unavailable`."""
 

@@ -30,11 +30,14 @@ _CREDENTIALS = struct.Struct("iII")  # process, user and group
 class SharedMemory:
     """Implements `PeerMemory`, which documents the methods."""
 
+    frees, broken = True, False
+
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
         self._peers: dict[int, socket.socket] = {}
         self._close = weakref.finalize(self, _close, self._peers)
-        self._failure = ""
+        self._failure = ""  # the message with which every barrier raises once one has failed
+        _live.add(self)
         with contextlib.ExitStack() as stack:
             listener = vote(axis, lambda: stack.enter_context(self._listen()))
             names = gather(axis, listener.getsockname())
@@ -85,6 +88,7 @@ class SharedMemory:
         else:
             what = "was interrupted"
         self._failure = f"shardsync: a reduction over shared memory {what}. Restart the job."
+        self.broken = True
         self._close()
 
     def _timeout(self) -> float:
@@ -127,6 +131,19 @@ class SharedMemory:
                 self._peers[_WORD.unpack(peer.recv(_WORD.size))[0]] = peer
             else:
                 peer.close()
+
+
+_live: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    """Drop a forked child's copies of the sockets, which would hide its parent's death."""
+    for memory in _live:
+        memory._close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
 def _is_own_user(peer: socket.socket) -> bool:

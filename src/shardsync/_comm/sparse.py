@@ -4,7 +4,8 @@ import torch
 
 from .._plan.axis import Axis
 from .._torch import capture
-from .transport import BufferPool, GroupTransport
+from .buffers import BufferPool
+from .transport import GroupTransport
 
 
 def as_sparse(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:

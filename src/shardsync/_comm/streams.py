@@ -2,13 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 
+from shardsync_kernels.worker import Worker
+
+from .._torch.autograd import profiled
+from .fork import refuse_in_child
+
 _T = TypeVar("_T")
+_Held = tuple[torch.Event, Sequence[torch.Stream], object]
 
 
 def has_streams(device: torch.device) -> bool:
@@ -23,9 +31,10 @@ class CommStream:
         self._device = torch.get_device_module(device)
         own = stream is None and has_streams(device)
         self.stream = self._device.Stream(priority=-1) if own else stream
-        self._worker = None if self.stream else ThreadPoolExecutor(1, "shardsync")
-        self._latest: Future[object] | None = None
-        self._producers: set[torch.Stream] = set()
+        self._worker = None if self.stream else Worker("shardsync")
+        self._process = os.getpid()
+        self._latest: Future[Any] | None = None  # of the last job that the thread was given
+        self._producers: set[torch.Stream] = set()  # the streams that the next job must follow
         self._used = False  # a graph being captured may wait only for a stream that it has used
 
     @property
@@ -35,21 +44,24 @@ class CommStream:
 
     def submit(self, job: Callable[[], _T], may_block: bool = False) -> "Future[_T]":
         """Run `job` after the caller's work so far. If it `may_block`, no thread is needed."""
+        refuse_in_child(self._process)
         if self._worker is not None and not may_block:
-            self._latest = submitted = self._worker.submit(torch.no_grad()(job))  # type: ignore[assignment]
-            return submitted
+            self._latest = self._worker.submit(functools.partial(_without_grad, job))
+            return self._latest
         if self.threaded:
             self.wait()
         future: Future[_T] = Future()
-        with self.following(), torch.no_grad():
-            future.set_result(job())
+        with self.following():
+            future.set_result(_without_grad(job))
         return future
 
-    def following(self) -> contextlib.AbstractContextManager[object]:
-        """A context whose work follows the finished jobs', and the caller's so far."""
+    def following(
+        self, current: torch.Stream | None = None
+    ) -> contextlib.AbstractContextManager[object]:
+        """A context whose work follows the finished jobs', and that of the `current` stream."""
         if self.stream is None:
             return contextlib.nullcontext()
-        self.note_producer()
+        self._producers.add(current or self._device.current_stream())
         self._used = True
         while self._producers:
             self.stream.wait_stream(self._producers.pop())
@@ -77,37 +89,58 @@ class CommStream:
     def wait(self) -> None:
         """Let the caller's work follow every job. A job's error stays with its future."""
         if self._latest is not None:
-            wait([self._latest])
+            with profiled("wait"):  # the default profiler does not see the thread's own ranges
+                self._latest.exception()
             self._latest = None
         if self._used:
             self._device.current_stream().wait_stream(self.stream)
             self._used = False
 
+    def synchronize(self) -> None:
+        """Block the host until every job has ended."""
+        self.wait()
+        if self.stream is not None:
+            self.stream.record_event().synchronize()
+
+
+def _without_grad(job: Callable[[], _T]) -> _T:
+    with torch.set_grad_enabled(False):
+        return job()
+
 
 class InFlight:
-    """Tensors that a side stream still uses, in batches.
+    """Tensors that a side stream still uses, in batches of one for each module.
 
-    The allocator hands freed memory straight back to the stream that allocated it. So each is held
-    until the compute stream, which every side stream follows, has waited for its last use. Unlike
-    `record_stream`, this frees memory at a point that does not depend on how far the host is ahead.
+    The allocator hands freed memory straight back to the stream that allocated it. So a tensor is
+    held until that stream has waited for its last use. Unlike `record_stream`, this frees memory at
+    a point that does not depend on how far the host is ahead of the device.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = torch.get_device_module(device)
-        self._batches: collections.deque[list[tuple[torch.Event, object]]] = collections.deque([[]])
+        self._batches: collections.deque[list[_Held]] = collections.deque([[]])
 
-    def hold(self, tensors: object) -> torch.Event:
-        """Keep `tensors` until the current stream's work so far is done. Gives that event."""
-        event = self._device.current_stream().record_event()
-        self._batches[-1].append((event, tensors))
+    def hold(
+        self, tensors: object, user: torch.Stream, allocators: Sequence[torch.Stream]
+    ) -> torch.Event:
+        """Keep `tensors` until the work that is now queued on the stream `user` is done.
+
+        `allocators` are the streams on which they were allocated. Returns the event for that work.
+        """
+        event = user.record_event()
+        self._batches[-1].append((event, allocators, tensors))
         return event
 
     def release(self, keep: int = 0) -> None:
-        """Wait for all but the last `keep` batches, let them go, and begin another."""
+        """Let go of all but the last `keep` batches, and begin another.
+
+        The current stream waits for them too, which limits how many reductions are in flight.
+        """
         if not keep and not any(self._batches):
             return
         while len(self._batches) > keep:
-            for event, _ in self._batches[0]:
-                self._device.current_stream().wait_event(event)
+            for event, allocators, _ in self._batches[0]:
+                for stream in {self._device.current_stream(), *allocators}:
+                    stream.wait_event(event)
             self._batches.popleft()
         self._batches.append([])

@@ -12,6 +12,7 @@ from .peer_memory import Unavailable, vote
 class SymmetricMemory:
     """Implements `PeerMemory`, which documents the methods."""
 
+    frees = broken = False
     rendezvous_count = 0  # in this process, on any axis
 
     def __init__(self, axis: Axis) -> None:

@@ -1,6 +1,5 @@
 """Transports: what carries a bucket's rows along one axis, and owns their buffers."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,7 +10,8 @@ import torch.distributed as dist
 from .._plan import topology
 from .._plan.axis import Axis
 from .._torch import c10d
-from . import streams
+from .buffers import BufferPool
+from .native import as_real
 
 _TAG = 0x5353  # apart from the user's own sends on the same group
 _LONG_ROW = 64 * 1024  # bytes that take longer on a link than a call for each peer takes
@@ -28,8 +28,16 @@ class Transport(Protocol):
     def allocate(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised buffer to pack into."""
 
-    def exchange(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Give part `i` of `rows` to rank `i`. Gives each rank's part for this one, as sources."""
+    def receive_buffer(self, rows: torch.Tensor) -> torch.Tensor | None:
+        """The buffer that `exchange` needs for `rows`, or None if it needs none."""
+
+    def exchange(
+        self, rows: torch.Tensor, received: torch.Tensor | None = None
+    ) -> Sequence[torch.Tensor]:
+        """Give part `i` of `rows` to rank `i`, and return each rank's part for this one.
+
+        `received` is the result of `receive_buffer`, if the caller has got that beforehand.
+        """
 
     def gather(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         """Give `rows` to every rank. Gives each rank's as one row, as sources."""
@@ -38,34 +46,8 @@ class Transport(Protocol):
         """Take back buffers whose last use has been issued."""
 
 
-class BufferPool:
-    """Buffers shared by all of a model's buckets; one set each would undo FSDP's saving.
-
-    A GPU's caching allocator does this already, in stream order, and can reuse the memory once
-    backward ends. On the CPU fresh memory costs a page fault every 4 KB, so buffers are kept.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._keeps = device, not streams.has_streams(device)
-        self.free: list[torch.UntypedStorage] = []  # from small to large
-
-    def allocate(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        for index, storage in enumerate(self.free):
-            if storage.nbytes() >= size:
-                empty = torch.empty(0, dtype=dtype, device=self.device)
-                return empty.set_(self.free.pop(index), 0, shape, (shape[1], 1))  # type: ignore[arg-type]
-        del self.free[-1:]  # too small, so replace it
-        return torch.empty(size=shape, dtype=dtype, device=self.device)
-
-    def release(self, buffers: Sequence[torch.Tensor]) -> None:
-        if self._keeps:
-            self.free += [buffer.untyped_storage() for buffer in buffers]
-            self.free.sort(key=torch.UntypedStorage.nbytes)
-
-
 class GroupTransport:
-    """A `Transport` over a process group. It also offers the backend's own reductions."""
+    """A `Transport` over a process group."""
 
     def __init__(self, axis: Axis, pool: BufferPool) -> None:
         self._axis, self._pool = axis, pool
@@ -83,16 +65,22 @@ class GroupTransport:
             self.gather(self.exchange(torch.zeros(axis.size, 1, device=axis.device))[0])
             _connected.add(axis.group)
 
-    def exchange(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    def receive_buffer(self, rows: torch.Tensor) -> torch.Tensor | None:
         size = self._axis.size
-        if size == 1:
+        return None if size == 1 else self.allocate((size, rows.numel() // size), rows.dtype)
+
+    def exchange(
+        self, rows: torch.Tensor, received: torch.Tensor | None = None
+    ) -> Sequence[torch.Tensor]:
+        size = self._axis.size
+        received = self.receive_buffer(rows) if received is None else received
+        if received is None:
             return [rows]
-        received = self.allocate((size, rows.numel() // size), rows.dtype)
         send = rows if rows.shape == received.shape else rows.view_as(received)
         if size <= topology.MAX_PEERS and not self._would_take_turns(send):
-            c10d.all_to_all(self._axis.group, _real(send), _real(received))
+            c10d.all_to_all(self._axis.group, as_real(send), as_real(received))
         else:
-            self._exchange_in_batches(_real(send), _real(received))
+            self._exchange_in_batches(send, received)
         self.release([rows])
         return [received]
 
@@ -102,23 +90,25 @@ class GroupTransport:
             gathered.copy_(rows.view(1, -1))
             self.release([rows])
             return self.exchange(gathered)
-        c10d.all_gather(_real(gathered).view(-1), _real(rows).view(-1), group=self._axis.group)
+        c10d.all_gather(as_real(gathered).view(-1), as_real(rows).view(-1), group=self._axis.group)
         self.release([rows])
         return [gathered]
 
-    def reduce(self, rows: torch.Tensor, op: topology.Op) -> torch.Tensor:
-        """The backend's sum of `rows`, which it takes over as `exchange` does.
+    def swap_parts(self, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """As `exchange`, but this rank's own part is not copied, and `parts` stay the caller's.
 
-        Only `SUM` is used. gloo lacks `PREMUL_SUM`, some NCCL builds are reported to zero bf16 with
-        it, and the kernel that follows divides at no cost.
+        The parts may differ in size, as long as all ranks cut them alike.
         """
-        if op == "all-reduce":
-            dist.all_reduce(_real(rows), group=self._axis.group)
-            return rows
-        total = self.allocate((1, rows.shape[1]), rows.dtype)
-        c10d.reduce_scatter(_real(total), _real(rows), group=self._axis.group)
-        self.release([rows])
-        return total
+        rank, own = self._axis.rank, parts[self._axis.rank]
+        received = self.allocate((self._axis.size - 1, own.numel()), own.dtype).split(1)
+        sources = [*received[:rank], own, *received[rank:]]
+        self._send_and_receive(parts, sources)
+        return sources
+
+    def share_part(self, parts: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        """Overwrite each of `parts` with its owner's, and release what `swap_parts` gave."""
+        self.release([sources[self._axis.rank - 1]])  # the others' all lie in one buffer
+        self._send_and_receive([parts[self._axis.rank]] * len(parts), parts)
 
     def _would_take_turns(self, send: torch.Tensor) -> bool:
         """Whether gloo's all-to-all would use a link between hosts in one direction at a time.
@@ -137,17 +127,19 @@ class GroupTransport:
                 f"{topology.MAX_PEERS} ranks does. Use NCCL, or algorithm='native'."
             )
         receive[axis.rank].copy_(send[axis.rank])
+        self._send_and_receive(send.unbind(), receive.unbind())
+
+    def _send_and_receive(
+        self, send: Sequence[torch.Tensor], receive: Sequence[torch.Tensor]
+    ) -> None:
+        """Send `send[i]` to each other rank `i`, and receive `receive[i]` from it."""
+        axis = self._axis
         for first in range(1, axis.size, topology.MAX_PEERS):
-            operations = [
-                dist.P2POp(operation, rows[peer], group=axis.group, tag=_TAG, group_peer=peer)
-                for operation, rows, way in ((dist.irecv, receive, -1), (dist.isend, send, 1))
-                for step in range(first, min(first + topology.MAX_PEERS, axis.size))
-                for peer in [(axis.rank + way * step) % axis.size]
-            ]
-            for work in dist.batch_isend_irecv(operations):
-                work.wait()
-
-
-def _real(rows: torch.Tensor) -> torch.Tensor:
-    """Complex values as pairs of reals, which every backend takes."""
-    return rows.view(rows.dtype.to_real()) if rows.is_complex() else rows
+            steps = range(first, min(first + topology.MAX_PEERS, axis.size))
+            sources = [(axis.rank - step) % axis.size for step in steps]
+            targets = [(axis.rank + step) % axis.size for step in steps]
+            c10d.send_and_receive(
+                axis.group, axis.backend == "gloo", _TAG,
+                [(peer, as_real(send[peer])) for peer in targets],
+                [(peer, as_real(receive[peer])) for peer in sources],
+            )  # fmt: skip

@@ -1,5 +1,6 @@
 """`replicate` and `register_comm_hook`."""
 
+from collections.abc import Callable
 from typing import Literal, TypeVar
 
 import torch
@@ -10,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._plan.axis import Axis, axis_name
 from .._plan.policy import DEFAULT, Reduce, as_policy, require_local_accumulation, select_kernels
 from .._torch import c10d
-from .._torch.tensors import local_of
+from .._torch.tensors import local_of, refuse_fake_mode
 from .._torch.version import check_version
 from .comm_hook import CommHook, Hook
-from .model_hooks import hook_model
+from .model_hooks import hook_model, unhook_model
 from .planner import Options
 from .reducer import DDPReducer
 from .registry import OWNER, ParamRegistry
@@ -29,7 +30,7 @@ def replicate(
     bucket_mb: float = 25,
     broadcast_buffers: bool | Literal["before_forward"] = True,
 ) -> _Module:
-    """Make `model` data-parallel in place, with all-reduce buckets. Returns `model`.
+    """Make `model` data-parallel in place, with all-reduce buckets.
 
     Every rank of `mesh` must call it. Parameters and buffers take the first rank's values.
     Parameters that FSDP2 has sharded are left to FSDP2.
@@ -42,6 +43,9 @@ def replicate(
         broadcast_buffers: When the first rank's buffers go out: `True` is after a backward that
             syncs, `"before_forward"` is when DDP sends them, and `False` is never.
 
+    Returns:
+        `model`.
+
     Raises:
         TypeError, ValueError: If an argument is not as above, or `model` is wrapped already.
         RuntimeError: On every rank, if their models or arguments differ.
@@ -49,10 +53,9 @@ def replicate(
     policy = as_policy(reduce, "For stock data parallelism, use DistributedDataParallel.")
     require_local_accumulation(policy, "replicate")
     check_version()
+    refuse_fake_mode()
     _check_arguments(model, mesh, bucket_mb, broadcast_buffers)
     existing = vars(model).get(OWNER)
-    if existing is not None and c10d.is_destroyed(existing.axis.parent):
-        existing = existing.retire()
     registry = ParamRegistry(model, existing)
     device = _device(mesh, registry.parameters)
     for info in registry.infos:
@@ -75,6 +78,8 @@ def replicate(
     options = Options(policy, bucket_mb * 2**20, timing)
     if existing is None:
         hook_model(DDPReducer(model, mesh, axes, ranks, options))
+    elif c10d.is_destroyed(existing.axis.parent):
+        _replace(existing, lambda: DDPReducer(model, mesh, axes, ranks, options))
     elif existing.model is model and list(existing.axis.ranks) == ranks:
         existing.reconfigure(options)
     else:
@@ -85,13 +90,30 @@ def replicate(
     return model
 
 
+def _replace(old: DDPReducer, make: Callable[[], DDPReducer]) -> None:
+    """Put a reducer for a new process group in the place of `old`, or leave `old` if that fails."""
+    unhook_model(old)
+    try:
+        (new := make()).inherit(old)
+    except BaseException:
+        hook_model(old)
+        raise
+    hook_model(new)
+
+
 def register_comm_hook(model: nn.Module, state: object, hook: Hook) -> None:
     """Reduce a replicated model's buckets with a DDP-style `hook(state, bucket) -> Future`.
 
     The bucket holds this rank's undivided gradients, and the future's tensor becomes `.grad` as it
     is. Register once, on every rank, before the first backward.
 
+    Args:
+        model: A module that `replicate` was called on, or one that holds it.
+        state: Passed to `hook` as it is.
+        hook: Takes `state` and a bucket, and returns a future for the reduced tensor.
+
     Raises:
+        TypeError: If `hook` is not callable.
         ValueError: If `model` is not replicated, or its policy sets an algorithm or a wire.
         RuntimeError: If it has a hook already, or has had a backward.
     """
@@ -104,17 +126,7 @@ def register_comm_hook(model: nn.Module, state: object, hook: Hook) -> None:
             "For stock DDP, use its own register_comm_hook."
         )
     (reducer,) = filter(None, reducers)
-    if reducer.protocol.comm_hook is not None:
-        raise RuntimeError("model already has a communication hook; combine the two into one")
-    if reducer.rounds:
-        raise RuntimeError("register_comm_hook must be called before the model's first backward")
-    if reducer.policy.wire != "exact" or reducer.policy.algorithm != "auto":
-        raise ValueError(
-            f"the hook would do the sending, so {reducer.policy} would be ignored. "
-            "Leave algorithm and wire at their defaults."
-        )
-    reducer.protocol.comm_hook = CommHook(state, hook)
-    reducer.planner.use_hook()
+    reducer.use_hook(CommHook(state, hook))
 
 
 def _check_arguments(model: object, mesh: object, bucket_mb: object, buffers: object) -> None:

@@ -1,25 +1,31 @@
 """Stock DDP with `ddp_hook` as its communication hook: putting it on, and taking it off."""
 
+import itertools
 import weakref
-from collections.abc import Mapping
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from .._plan.policy import ReducePolicy, require_local_accumulation, select_kernels
 from .._reduce.bucket import Bucket
-from .._reduce.reducer import Reducer
+from .._reduce.reducer import Reducer, Watched
+from .._reduce.writer import GradWriter
 from .._torch import c10d
 from .._torch import ddp as stock
-from .ddp_hook import HookState, ddp_hook, last_sent, serve
+from . import ddp_watcher
+from .ddp_hook import HookState, ddp_hook, last_sender, sender_of, serve
+from .sender import lengths
 
-# The wrappers that have been attached, so that one can be found from the module inside it.
+# The wrappers that have been attached, so that one can be found from any module around its own.
 known: "weakref.WeakSet[DDP]" = weakref.WeakSet()
 left_to_stock: "weakref.WeakSet[DDP]" = weakref.WeakSet()  # by the user's own choice
 
 
 def wrappers_of(model: nn.Module, search: bool = False) -> list[DDP]:
-    """The wrappers in `model`, or else the one around it. To `search` for that one is slow."""
+    """The wrappers in `model`, or else the one around it.
+
+    With `search`, that one is found even if it has never been attached.
+    """
     if found := [module for module in model.modules() if isinstance(module, DDP)]:
         return found
     inside = set(model.modules())
@@ -46,6 +52,7 @@ def check_attachable(ddp: DDP, policy: ReducePolicy) -> None:
             "gradients. Build it without that, or leave it to DDP."
         )
     select_kernels(policy.kernels, ddp.device.type)
+    stock.reduced_by(ddp)  # which raises if DDP cannot say
 
 
 def attach(ddp: DDP, policy: ReducePolicy) -> None:
@@ -53,6 +60,7 @@ def attach(ddp: DDP, policy: ReducePolicy) -> None:
         ddp.register_comm_hook(state := HookState(ddp.process_group), ddp_hook)
     serve(state, ddp, policy)
     known.add(ddp)
+    ddp_watcher.watch(ddp)
 
 
 def check_detachable(ddp: DDP) -> None:
@@ -66,25 +74,51 @@ def check_detachable(ddp: DDP) -> None:
 def detach(ddp: DDP) -> None:
     if state_of(ddp) is not None:
         stock.renew_reducer(ddp, finish_backward=True)
+    ddp_watcher.unwatch(ddp)
 
 
 class HookReducer(Reducer):
     """The tools' view of a DDP that has `ddp_hook`. DDP itself keeps the state of a step."""
 
     def __init__(self, ddp: DDP, state: HookState) -> None:
-        super().__init__(state.policy)
-        self.retire()
-        self.ddp, self.sent = ddp, last_sent(state)
-        self.watched = [(s.parameters(), s.watch) for s in self.sent if s.watch is not None]
+        self.ddp, self._state, self.policy, self.writer = ddp, state, state.policy, GradWriter()
+        self._sent = sender.sent if (sender := last_sender(state)) else []
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.ddp.parameters())
 
     def buckets(self) -> list[tuple[Bucket, list[nn.Parameter]]]:
-        return [(each.bucket, each.parameters()) for each in self.sent if each.bucket is not None]
+        found = []
+        for sent in self._sent:
+            parameters: list = sent.bucket.parameters()
+            ends = list(itertools.accumulate(lengths(sent.bucket)))
+            start = 0  # of each piece in the bucket, which may cut a parameter in two
+            for piece in sent.pieces:
+                stop = start + sum(span.stop - span.start for span in piece.spans)
+                places = zip(parameters, [0, *ends], ends)
+                found.append((piece.bucket, [p for p, a, b in places if a < stop and b > start]))
+                start = stop
+        return found
 
-    def before_step(self, stepped: Mapping[int, nn.Parameter]) -> None:
-        """DDP notices an unfinished backward by itself, at its next forward."""
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        sparse: list = [sent.bucket for sent in self._sent if sent.bucket.buffer().is_sparse]
+        return [bucket.parameters()[0] for bucket in sparse]
+
+    def watched(self) -> list[Watched]:
+        found = []
+        for sent in self._sent:
+            parameters: list = sent.bucket.parameters()
+            found += [] if sent.watch is None else [Watched(parameters, sent.watch)]
+            found += [
+                Watched([parameters[span.number] for span in piece.spans], piece.watch)
+                for piece in sent.pieces
+                if piece.watch is not None
+            ]
+        return found
 
     def reset(self) -> None:
+        """See [Note: reset under DDP]."""
+        serve(self._state, self.ddp, self.policy)
+        sender_of(self._state, self.ddp.device).reset()
         stock.abandon_backward(self.ddp)
+        ddp_watcher.note_reduced(self.ddp)

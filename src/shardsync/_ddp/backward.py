@@ -1,13 +1,14 @@
 """One round of a replicated model: gradients arrive, and buckets fill and leave in order."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from .._comm.streams import CommStream
+from .._reduce.reducer import Watched
 from .._reduce.writer import GradWriter
 from .._torch.autograd import accumulation_hooks
 from .._torch.tensors import local_of
@@ -50,7 +51,7 @@ class BackwardState:
         self.withholds, self.create_graph, self._expected = withholds, create_graph, expected or {}
         self.arrivals: dict[int, int] = collections.defaultdict(int)  # in the order of the first
         self.taken: dict[int, torch.Tensor | None] = {}  # by the index of each gradient that left
-        self.watched: list[tuple[Sequence[nn.Parameter], torch.Tensor]] = []
+        self.watched: list[Watched] = []
         self._works: list[Work | None] = []  # None once it has been written
         self._hooked_by_user: set[int] = set()
         # The arrivals that each bucket still waits for. The last one waits for the end.
@@ -77,8 +78,20 @@ class BackwardState:
             if self._writer.stepper is not None:
                 self._step_finished()
 
+    def withhold(self) -> None:
+        """Send zeros in the buckets that have not left yet."""
+        self.withholds = True
+
     def left_behind(self) -> set[int]:
         """The parameters with a gradient of this rank's own that this round cannot take."""
+        # A bucket's gradients are taken out of `.grad` when it leaves. One that is there again has
+        # arrived late, or has been written by hand, of which no hook would tell.
+        self._hooks.unreduced.update(
+            param.index
+            for work in filter(None, self._works)
+            for param in work.params
+            if param.parameter.grad is not None
+        )
         unreduced, position, sent = self._hooks.unreduced, self.buckets.position, len(self._works)
         late = {index for index in unreduced if position.get(index, sent) < sent} if sent else set()
         return late | (unreduced - self.buckets.indices)
@@ -92,7 +105,7 @@ class BackwardState:
     def wait(self) -> Header:
         """Wait for every bucket, and give the header that all ranks then share."""
         self._stream.wait()
-        self.buckets.dense[-1].bucket.resources.end_step()
+        self.buckets.dense[-1].bucket.resources.pool.end_step()
         for work in filter(None, self._works):
             self._note_watch(work)
         assert self._works[-1] is not None
@@ -113,7 +126,7 @@ class BackwardState:
             hook = self._call_hook(len(self._works) - 1 + number, each)
             result, watch = reduce_sparse(each, gradient, hook)
             found.append((each.params[0], result))
-            self.watched.append(([each.params[0].parameter], watch))
+            self.watched.append(Watched([each.params[0].parameter], watch))
         used = dict(zip(self.buckets.params, works[-1].reduction.present_anywhere()))
         return [(param, result) for param, result in found if used[param]]
 
@@ -164,7 +177,7 @@ class BackwardState:
 
     def _note_watch(self, work: Work) -> None:
         if (watch := work.reduction.watch) is not None:
-            self.watched.append(([param.parameter for param in work.params], watch))
+            self.watched.append(Watched([param.parameter for param in work.params], watch))
 
     def _step_finished(self) -> None:
         """Write, and so step and free, each bucket that has arrived whole."""

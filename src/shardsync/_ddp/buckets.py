@@ -57,9 +57,14 @@ class Buckets:
         self.dense = [bucket(members, members is divided[-1]) for members in divided]
         self.position = {p.index: at for at, each in enumerate(self.dense) for p in each.params}
         self.indices = {param.index for param in params}
+        # Another order of the parameters gives other buckets, but none larger than this.
+        largest = max([share(params, limit), *(param.nbytes for param in params)])
+        for _, each in self.dense:
+            each.expect([each.inputs], int(largest) + 2**20)
         for _, each in self.dense:
             each.connect([each.inputs])
-        # Whether it is one bucket's worth of copying, cut up only to keep the buffers small.
+        # Whether the whole model would fit in one bucket, and nothing leaves the host. The model is
+        # then split only so that the buffers stay small, and sending early would gain nothing.
         self.brief = sum(param.nbytes for param in params) <= limit and all(
             choice.name == "peer"
             for _, each in self.dense
@@ -74,13 +79,18 @@ class Buckets:
                 param.spec = spec
 
 
-def divide(params: Sequence[ReplicatedParam], limit: float) -> list[list[ReplicatedParam]]:
-    """Buckets of one dtype and up to `limit` bytes, in the order in which they fill.
+def share(params: Sequence[ReplicatedParam], limit: float) -> float:
+    """The most bytes for a bucket of several of `params`, given the user's `limit`.
 
     A model that would fit one bucket still gets about three. Then the buffers, at twice a
     bucket, stay below the copy of all gradients that DDP keeps.
     """
-    limit = min(limit, max(sum(param.nbytes for param in params) / 2.9, 2**20))
+    return min(limit, max(sum(param.nbytes for param in params) / 2.9, 2**20))
+
+
+def divide(params: Sequence[ReplicatedParam], limit: float) -> list[list[ReplicatedParam]]:
+    """Buckets of one dtype each, in the order in which they fill."""
+    limit = share(params, limit)
     filling: dict[torch.dtype, tuple[list[ReplicatedParam], int]] = {}
     buckets = []
     for param in params:

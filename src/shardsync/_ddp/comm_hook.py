@@ -64,6 +64,13 @@ class CommHook:
         """
         return self._under_way is not None
 
+    def restarted(self) -> "CommHook":
+        """The same hook and state, with no call under way."""
+        return CommHook(self._state, self._hook)
+
+    def forget_error(self) -> None:
+        self.raised = False
+
     def call(self, bucket: GradBucket) -> Callable[[], torch.Tensor]:
         """Start the hook. Gives a function that waits for its result."""
         if (previous := self._under_way) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._comm.algorithms import Resources
-from .._comm.transport import BufferPool
+from .._comm.buffers import BufferPool
 from .._plan.axis import Axis
 from .._plan.bucket import BucketSpec
 from .._plan.policy import ReducePolicy

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.utils.hooks import RemovableHandle
 
 from .._plan import marks
-from .._torch.autograd import hook_first, hook_gradient
+from .._torch.autograd import as_trainable, hook_first, hook_gradient, never_compiled
 from .._torch.tensors import local_of
 from .param import as_gradient_of, refuse_adding_in_graph
 from .registry import ParamInfo, ParamRegistry
@@ -26,31 +27,40 @@ class ParamHooks:
         self.unreduced: set[int] = set()  # whose `.grad` holds something of this rank's own
         self._registry, self.on_gradient = registry, on_gradient
         self._handles: list[RemovableHandle] = []
-        self._marks_version = -1
-        self.install()
+        self._installed_for: dict[int, DeviceMesh] | None = None  # the marks, while installed
 
     def install(self) -> None:
         """Hook every parameter, frozen ones too. Call it again after a mark may have been made."""
-        if self._marks_version == marks.version:
+        if (marked := self._registry.marks.current()) == self._installed_for:
             return
         self.remove()
-        self._marks_version, reference = marks.version, weakref.ref(self)
-        for index, (_, parameter, places) in enumerate(self._registry.infos):
-            inexact = parameter.is_floating_point() or parameter.is_complex()
-            if inexact and not parameter.is_inference():
-                trainable = parameter.requires_grad
-                parameter.requires_grad_(True)
-                arrived = functools.partial(_arrived, reference, index)
-                self._handles.append(hook_first(parameter, arrived))
-                if isinstance(parameter, DTensor) or marks.marked_mesh(places) is not None:
+        self._installed_for, reference = marked, weakref.ref(self)
+        for index, parameter in enumerate(self._registry.parameters):
+            with as_trainable(parameter) as possible:
+                if possible:
+                    arrived = functools.partial(_arrived, reference, index)
+                    self._handles.append(hook_first(parameter, arrived))
+                if possible and (isinstance(parameter, DTensor) or index in marked):
                     coming = functools.partial(_coming, reference, index)
                     self._handles.append(hook_gradient(parameter, coming))
-                parameter.requires_grad_(trainable)
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._marks_version = -1
+        self._installed_for = None
+
+    def moved_to(self, registry: ParamRegistry) -> "ParamHooks":
+        """Remove these hooks, and give those for the same model's parameters as they are now."""
+        self.remove()
+        moved, old = ParamHooks(registry, self.on_gradient), self._registry.parameters
+        indices = (registry.index.get(id(old[index])) for index in self.unreduced)
+        moved.unreduced.update(index for index in indices if index is not None)
+        return moved
+
+    def forget_dropped(self) -> None:
+        """Take the parameters whose `.grad` has been set to None out of `unreduced`."""
+        parameters = self._registry.parameters
+        self.unreduced -= {index for index in self.unreduced if parameters[index].grad is None}
 
     def take(self, index: int) -> torch.Tensor | None:
         """Remove a gradient, as this rank's term of the sum, so that autograd cannot add to it."""
@@ -76,6 +86,7 @@ class ParamHooks:
         """
         info = self._registry.infos[index]
 
+        @never_compiled
         def prepare(incoming: tuple[torch.Tensor, ...]) -> None:
             handle.remove()
             _to_partial_sum(info, incoming[0], marked=index not in self.unreduced)
@@ -84,12 +95,14 @@ class ParamHooks:
             handle = get_gradient_edge(info.parameter).node.register_prehook(prepare)
 
 
+@never_compiled
 def _arrived(reference: "weakref.ref[ParamHooks]", index: int, parameter: nn.Parameter) -> None:
     if (hooks := reference()) is not None:
         hooks.unreduced.add(index)
         hooks.on_gradient(index, parameter)
 
 
+@never_compiled
 def _coming(reference: "weakref.ref[ParamHooks]", index: int, _: torch.Tensor) -> None:
     if (hooks := reference()) is not None:
         hooks.coming(index)

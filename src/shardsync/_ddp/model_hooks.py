@@ -3,6 +3,7 @@
 Process groups cannot be copied or pickled, so in a copy of the model these find no reducer.
 """
 
+import inspect
 import warnings
 
 import torch
@@ -49,7 +50,7 @@ class _BeforeForward(_Hook):
             return
         owner = vars(module).get(OWNER)
         if owner is self.reducer and self.reducer is not None:
-            self.reducer.before_forward()
+            self.reducer.before_forward(inspect.currentframe().f_back)  # type: ignore[union-attr,arg-type]
         elif (
             not owner
             and torch.is_grad_enabled()

@@ -1,8 +1,8 @@
 """Which of a replicated model's parameters are in its buckets, and in what order.
 
 Ranks may differ in what they freeze and use. So the buckets change only at points that all ranks
-reach together: in `replicate`, and after a round whose header asks for it. Every method but `fits`
-is collective, and blocks the host.
+reach together: in `replicate`, and after a round whose header asks for it. The methods that change
+the buckets are collective, and block the host.
 """
 
 import itertools
@@ -10,13 +10,12 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .._comm.algorithms import Resources
-from .._comm.transport import BufferPool
+from .._comm.registry import claim_channel, shared_pool
 from .._plan.agreement import agree, check_neighbours, gather, union
 from .._plan.axis import Axis, ModelAxes
 from .._plan.policy import ReducePolicy
 from .._plan.spec import model_axes_of
 from .buckets import Buckets
-from .channels import claim_channel
 from .param import ReplicatedParam
 from .registry import ParamRegistry
 
@@ -37,7 +36,7 @@ class Planner:
 
     def __init__(self, axis: Axis, options: Options) -> None:
         self.axis, self.options, self.hooked = axis, options, False
-        self.pool = BufferPool(axis.device)
+        self.pool = shared_pool([axis])
         self.ordered = False  # the buckets follow the order in which gradients arrive
         self.next: Buckets | None = None  # for the next round; `explain` still shows the last
         self._model_axes = ModelAxes(axis.device, lambda each: claim_channel(self, [each]))
@@ -56,14 +55,27 @@ class Planner:
         """Whether a parameter that is frozen on this rank might be left out."""
         return not all([parameter.requires_grad for parameter in self._droppable])
 
-    def adopt(self, registry: ParamRegistry, remarks: Sequence[str]) -> None:
-        """Plan for the trainable parameters of `registry`. `remarks` must be equal on all ranks."""
+    def begin_round(self) -> None:
+        """Move on to the buckets that were made for the next round, if there are any."""
+        self.buckets, self.next = self.next or self.buckets, None
+
+    def adopt(self, registry: ParamRegistry, options: Options, remarks: Sequence[str]) -> None:
+        """Plan for the trainable parameters of `registry`. If that raises, the old plan stands.
+
+        `remarks` are further lines that must be equal on all ranks.
+        """
         for info in registry.infos:
             info.check_materialised(self.axis.device)
-        description = self._describe(registry, remarks)
-        agree([self.axis], description)  # before the ranks' indices are taken to mean the same
-        self.registry, self._needed, self._dropped = registry, set[int](), set[int]()
-        self._plan(union([self.axis], self._trainable()), {}, description)
+        before = dict(vars(self))
+        try:
+            self.options = options
+            description = self._describe(registry, remarks)
+            agree([self.axis], description)  # before the ranks' indices are taken to mean the same
+            self.registry, self._needed, self._dropped = registry, set[int](), set[int]()
+            self._plan(union([self.axis], self._trainable()), {}, description)
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def update(self, unreduced: Collection[int]) -> bool:
         """Take in these parameters, and drop those frozen everywhere. True if any has a gradient.

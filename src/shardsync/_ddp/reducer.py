@@ -1,35 +1,39 @@
 """The reducer behind one `replicate` call. It follows the model's steps, and starts the rounds."""
 
 import contextlib
+import enum
 import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from types import FrameType
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.hooks import RemovableHandle
 
-from .._plan.agreement import union
+from .._comm.registry import claim_channel
 from .._plan.axis import Axis
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, as_code, require_local_accumulation, select_kernels
 from .._reduce.bucket import Bucket
-from .._reduce.reducer import Reducer, State, failure
-from .._torch import c10d
+from .._reduce.causes import Cause
+from .._reduce.reducer import Reducer, Watched, failure
+from .._reduce.warning import warn
+from .._reduce.writer import GradWriter
+from .._torch import c10d, pipelining
 from .._torch.autograd import BackwardPass, in_backward
 from .._torch.ddp import running_ddp
-from .._torch.modules import ignored_by_ddp, in_functional_call
-from .._torch.pipelining import listen_to_calling_stage
 from .backward import BackwardState
-from .buffers import BufferSync, broadcast, describe
-from .channels import claim_channel
+from .buffers import broadcast, describe
+from .calls import OpenCalls
+from .comm_hook import CommHook
 from .header import Header
-from .hooks import ParamHooks
 from .join import JoinContext
 from .planner import Options, Planner
 from .registry import OWNER, ParamRegistry
+from .replica_watcher import ReplicaWatcher, replaced
 from .rounds import Rounds
 
 # Oldest first: an order on which all ranks agree.
@@ -37,10 +41,24 @@ _reducers: "weakref.WeakValueDictionary[int, DDPReducer]" = weakref.WeakValueDic
 _numbers = itertools.count()
 
 
+class StepState(enum.Enum):
+    """Where a replicated model stands in a step. `reset` leads from any state to IDLE."""
+
+    IDLE = enum.auto()  # no forward has run since the last backward
+    FORWARD = enum.auto()  # the last forward ran outside `no_sync`, and its backward is to come
+    LOCAL_FORWARD = enum.auto()  # the same, but it ran inside `no_sync`
+    BACKWARD = enum.auto()  # a round is open, and gradients are arriving
+    FAILED = enum.auto()  # the end of a round has raised
+
+
+_IDLE, _FORWARD, _LOCAL_FORWARD, _BACKWARD, _FAILED = StepState
+
+
 class DDPReducer(Reducer):
     """Averages `model`'s gradients over `ranks`, which `mesh_axes` span.
 
-    Unless the ranks are `in_step` already, its parameters take the first rank's values.
+    Its parameters take the first rank's values, unless the ranks are `in_step` already. It leaves
+    the model untouched until `take_up` is called.
     """
 
     def __init__(
@@ -52,122 +70,157 @@ class DDPReducer(Reducer):
         options: Options,
         in_step: bool = False,
     ) -> None:
-        super().__init__(options.policy)
-        self.model, self.mesh, self.sync = model, mesh, True
+        self.model, self.mesh, self.writer = model, mesh, GradWriter()
+        self.state, self.sync = _IDLE, True
         self.handles: list[RemovableHandle] = []  # of its hooks on `model`
         self._mesh_axes = mesh_axes
         name, first = " x ".join(axis.name for axis in mesh_axes), mesh_axes[0]
         self.axis = Axis(name, first.parent, first.device, claim_channel(self, mesh_axes), ranks)
         self.planner = Planner(self.axis, options)
-        self.protocol = Rounds(self.planner, self.writer)
+        self._plan(None, options, in_step)
+        self._rounds = Rounds(self.planner, self.writer, self._on_gradient)
+        self._watcher = ReplicaWatcher(model, self._rounds, self._check_not_failed)
         self._backward = BackwardPass(self._end_backward)
-        self._round: BackwardState | None = None
-        self._forward_depth = 0
+        self._round: BackwardState | None = None  # the open one
+        self._own = Header()  # this rank's header for that round
+        self._synced_local_forward = False  # that round's forward ran inside `no_sync`
+        self._calls = OpenCalls()
         self._buffers_due = True  # under "before_forward", at the next forward
         self._wrapper: weakref.ref[nn.Module] | None = None  # a stock DDP around the model
-        try:
-            self._adopt(None, in_step)
-        except BaseException:
-            super().retire()
-            raise
         _reducers[next(_numbers)] = self
 
     @property
-    def rounds(self) -> int:
-        return self.protocol.count
+    def options(self) -> Options:
+        return self.planner.options
 
     @property
-    def _registry(self) -> ParamRegistry:
-        return self.planner.registry
+    def policy(self) -> ReducePolicy:  # type: ignore[override]
+        return self.planner.options.policy
+
+    @property
+    def hook_name(self) -> str | None:  # type: ignore[override]
+        return None if self._rounds.comm_hook is None else self._rounds.comm_hook.name
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds have begun."""
+        return self._rounds.count
 
     # Keeping up with the model
 
-    def reconfigure(self, options: Options) -> None:
+    def check_policy(self, policy: ReducePolicy) -> None:
+        """Raise if `policy` could not take the place of the present one. Communicates nothing."""
         self._check()
-        self.policy, self.planner.options = options.policy, options
-        self._adopt(self._registry)
+        require_local_accumulation(policy, "replicate")
+        select_kernels(policy.kernels, self.axis.device.type)
+        if self.hook_name is not None:
+            _check_policy_beside_hook(policy)
+
+    def reconfigure(self, options: Options) -> None:
+        """Take on `options` and the model's present parameters, or raise and change nothing."""
+        self.check_policy(options.policy)
+        self._adopt(options)
+
+    def use_hook(self, hook: CommHook) -> None:
+        if self.hook_name is not None:
+            raise RuntimeError("model already has a communication hook; combine the two into one")
+        if self._rounds.count:
+            raise RuntimeError(
+                "register_comm_hook must be called before the model's first backward"
+            )
+        _check_policy_beside_hook(self.policy)
+        self._rounds.use_hook(hook)
+
+    def inherit(self, earlier: "DDPReducer") -> None:
+        """Take over what the user gave to the reducer of a process group that is gone."""
+        self.writer.stepper, self.sync = earlier.writer.stepper, earlier.sync
+        if self.writer.stepper is not None:
+            self.writer.stepper.begin_step()
+        if (hook := earlier._rounds.comm_hook) is not None:
+            self.use_hook(hook.restarted())
 
     def stand_in(self, policy: ReducePolicy) -> "DDPReducer":
         """Another reducer for the same model, while this one is retired. Collective."""
-        options = self.planner.options._replace(policy=policy)
+        options = self.options._replace(policy=policy)
         return DDPReducer(self.model, self.mesh, self._mesh_axes, self.axis.ranks, options, True)
 
     def take_up(self) -> None:
-        """The opposite of `retire`."""
-        super().take_up()
-        self.protocol.hooks.install()
-        for module in self._registry.modules.values():
+        """Hook the parameters, and claim the modules. The opposite of `retire`."""
+        self._rounds.hooks.install()
+        self._watcher.start()
+        for module in self.planner.registry.modules.values():
             vars(module)[OWNER] = self  # any part of the model keeps the whole in step
 
     def retire(self) -> None:
-        super().retire()
-        self.protocol.hooks.remove()
-        for module in self._registry.modules.values():
+        self._rounds.hooks.remove()
+        self._watcher.stop()
+        pipelining.stop_listening(self)
+        for module in self.planner.registry.modules.values():
             vars(module).pop(OWNER, None)
 
-    def _adopt(self, old: ParamRegistry | None, in_step: bool = False) -> None:
-        """Take on the model's present parameters, and give new ones the first rank's values."""
-        registry, protocol = ParamRegistry(self.model, self), self.protocol
-        new = registry.parameters if old is None else old.strangers(registry.parameters)
-        buffers = registry.buffers if self.planner.options.broadcast_buffers else dict
-        remarks = [f"buffer {name} {kind}" for name, kind in describe(buffers()).items()]
-        self.planner.adopt(registry, [*remarks, f"{len(new)} new parameters"])
-        # Whether any rank may have parameters of its own, so that all must take part in a norm.
-        self.ignores = True in union([self.axis], {bool(ignored_by_ddp(self.model))})
-        broadcast([] if in_step else [*new, *buffers().values()], self.axis)
-        hooks = ParamHooks(registry, self._on_gradient)
-        if old is not None:
-            protocol.hooks.remove()
-            kept = (registry.index.get(id(old.parameters[i])) for i in protocol.hooks.unreduced)
-            hooks.unreduced.update(index for index in kept if index is not None)
-            if any(place in registry.sharded for info in old.infos for place in info.places):
-                _warn_of_wrapper("fully_shard", "FSDP2 alone reduces the parameters that it took")
-        protocol.hooks, protocol.buffers, protocol.expected = (
-            hooks,
-            BufferSync(self.axis, buffers),
-            {},
-        )
+    def _adopt(self, options: Options) -> None:
+        self._rounds.settle()
+        old = self.planner.registry
+        self._plan(old, options)
+        self._rounds.follow_registry()
         self.take_up()
+        if any(p in self.planner.registry.sharded for info in old.infos for p in info.places):
+            _warn_of_wrapper("fully_shard", "FSDP2 alone reduces the parameters that it took")
+
+    def _plan(self, old: ParamRegistry | None, options: Options, in_step: bool = False) -> None:
+        """Plan for the model's present parameters, and give new ones the first rank's values."""
+        registry = ParamRegistry(self.model, self)
+        new = registry.parameters if old is None else old.unregistered(registry.parameters)
+        buffers = registry.buffers() if options.broadcast_buffers else {}
+        remarks = [f"buffer {name} {kind}" for name, kind in describe(buffers).items()]
+        self.planner.adopt(registry, options, [*remarks, f"{len(new)} new parameters"])
+        broadcast([] if in_step else [*new, *buffers.values()], self.axis)
 
     # Forward
 
-    def before_forward(self) -> None:
-        self._forward_depth += 1
-        if in_backward():
+    def before_forward(self, call: FrameType) -> None:
+        """`call` is the frame that lasts as long as this call of the model."""
+        self._calls.enter(call)
+        if in_backward() or self._backward.running:  # a checkpoint, or another thread's call
             return
         if training := torch.is_grad_enabled():
             self._check()
             self._prepare_for_backward()
-        if self.planner.options.broadcast_buffers == "before_forward" and not self._joining:
+        if self.options.broadcast_buffers == "before_forward" and not self._joining:
             if self._buffers_due:
-                self.protocol.buffers.check_and_send()
+                self._rounds.settle()
+                self._rounds.buffers.check_and_send()
             self._buffers_due = training and self.sync  # DDP's rule
 
     def after_forward(self) -> None:
-        self._forward_depth = max(self._forward_depth - 1, 0)
+        self._calls.leave()
 
     def _prepare_for_backward(self) -> None:
-        protocol = self.protocol
-        if protocol.join is not None:
-            protocol.join.notify(at_forward=True)
-        if self._registry.stale() and not in_functional_call():
-            # By way of a round, which is where a rank whose model has not changed will turn up.
+        rounds = self._rounds
+        rounds.settle()
+        if rounds.join is not None:
+            rounds.join.notify(at_forward=True)
+        if self.planner.registry.needs_adopting():
+            # A rank whose model has not changed will start a round next, so meet it in one.
             self._whole_round(Header(adopting=True))
-            self._adopt(self._registry)
-        protocol.hooks.install()
-        listen_to_calling_stage(self, self._around_stage_backward)
+            self._adopt(self.options)
+        rounds.hooks.install()
+        pipelining.listen(self)
         ddp = running_ddp() if self._wrapper is None else None
         if ddp is not None and any(module is self.model for module in ddp.modules()):
             self._wrapper = weakref.ref(ddp)
             _warn_of_wrapper("DistributedDataParallel", "every gradient is reduced twice")
-        self.move_to(State.FORWARD if self.sync else State.IDLE)
+        if self.state is not _BACKWARD:  # another thread may have begun one meanwhile
+            self.state = _FORWARD if self.sync or self.state is _FORWARD else _LOCAL_FORWARD
 
     # Backward
 
     def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
         if not self.sync:
+            if self.state is _LOCAL_FORWARD:
+                self.state = _IDLE
             return
-        if self.state is not State.BACKWARD or self._backward.failed:
+        if self.state is not _BACKWARD or self._backward.failed:
             self._begin_round()
         assert self._round is not None
         if self.writer.stepper is not None and parameter.grad is not None:
@@ -176,23 +229,23 @@ class DDPReducer(Reducer):
 
     def _begin_round(self) -> None:
         self._check()
-        if self.state is not State.FORWARD and self._registry.stale():
-            raise _replaced()
+        if self.state is _IDLE and self.planner.registry.stale():
+            raise replaced()
         create_graph = torch.is_grad_enabled()
-        if create_graph and (self.protocol.comm_hook or self.writer.stepper):
+        if create_graph and (self.hook_name or self.writer.stepper):
             raise RuntimeError(
                 "backward(create_graph=True) needs a .grad that can be differentiated, which a "
                 "communication hook or step_in_backward cannot give. Use one or the other."
             )
-        self._own = self._own_header()
+        self._own, self._synced_local_forward = self._own_header(), self.state is _LOCAL_FORWARD
         # A stock DDP around the model must find each `.grad` in place.
-        self._round = self.protocol.begin(not (self._wrapper and self._wrapper()), create_graph)
+        self._round = self._rounds.begin(not (self._wrapper and self._wrapper()), create_graph)
         self._backward.enter()
-        self.move_to(State.BACKWARD)
+        self.state = _BACKWARD
 
     def _own_header(self) -> Header:
-        timing, inside = self.planner.options.broadcast_buffers, self._forward_depth > 0
-        forward_seen = (self.state is State.FORWARD or inside) and not self._joining
+        timing, inside = self.options.broadcast_buffers, self._calls.around_backward()
+        forward_seen = (self.state is _FORWARD or inside) and not self._joining
         due = not forward_seen if timing == "before_forward" else bool(timing)
         return Header(training=True, inside_forward=inside, buffers_due=due)
 
@@ -203,41 +256,54 @@ class DDPReducer(Reducer):
         they wait in the order of its list, which a rank that has joined follows.
         """
         live = list(_reducers.values())
-        ending = [each for each in live if each.state is State.BACKWARD and each._backward.ending]
-        ending.sort(key=lambda each: each.protocol.join.number if each.protocol.join else 0)
+        ending = [each for each in live if each.state is _BACKWARD and each._backward.ending]
+        ending.sort(key=lambda each: each._rounds.join.number if each._rounds.join else 0)
         sent = []
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             for each in ending:
                 state, each._round = each._round, None
                 assert state is not None
-                each.move_to(State.FAILED)  # until it has come through
-                sent.append((each, state, each.protocol.send(state, each._own, len(ending) == 1)))
+                each.state = _FAILED  # until the round has come through
+                sent.append((each, state, each._rounds.send(state, each._own, len(ending) == 1)))
             for each, state, own in sent:
-                each.protocol.finish(state, own)
-                each.move_to(State.IDLE)
+                each._rounds.finish(state, own)
+                each.state = _IDLE
+        for each in ending:
+            each._backward.reset()  # the step is whole, even if the warning is raised as an error
+        for each in ending:
+            each._warn_of_local_forward()
+
+    def _warn_of_local_forward(self) -> None:
+        cause = Cause.FORWARD_ONLY_NO_SYNC
+        if self._synced_local_forward and self.axis.size > 1 and cause not in self._watcher.warned:
+            warn(cause.message([type(self.model).__name__]))
+            self._watcher.warned.add(cause)
+
+    def modules(self) -> Sequence[nn.Module]:
+        return [self.model]
 
     @contextlib.contextmanager
-    def _around_stage_backward(self, kind: str) -> Iterator[None]:
+    def around_split_backward(self, kind: str) -> Iterator[None]:
         """Let a pipeline's weight pass, which adds to `.grad` by hand, count as a backward."""
-        if vars(self.model).get(OWNER) is not self:
-            kind = ""  # retired
         if kind == "weight":
-            self.protocol.hooks.expect_direct_writes()
+            self._rounds.hooks.expect_direct_writes()
         yield
         if kind == "weight" and self.sync:
-            own = self._own_header()
-            self.move_to(State.IDLE)
+            own, self.state = self._own_header(), _IDLE
             self._whole_round(own)
 
     def _whole_round(self, own: Header) -> None:
         """A round outside backward. It takes gradients only if it is `training`."""
         with torch.no_grad():
-            state = self.protocol.begin(withholds=not own.training)
-            self.protocol.finish(state, self.protocol.send(state, own))
+            state = self._rounds.begin(withholds=not own.training)
+            self._rounds.finish(state, self._rounds.send(state, own))
+
+    def _check_not_failed(self) -> None:
+        if self.state is _FAILED or self._backward.failed:
+            raise failure()
 
     def _check(self) -> None:
-        if self.state is State.FAILED or self._backward.failed:
-            raise failure()
+        self._check_not_failed()
         if c10d.is_destroyed(self.axis.parent):
             raise RuntimeError(
                 "the process group of this replicated model has been destroyed. Call "
@@ -247,21 +313,22 @@ class DDPReducer(Reducer):
     # For torch's Join
 
     def join_hook(self, divide_by_initial_world_size: bool = True, **others: object) -> JoinContext:
+        self._rounds.settle()
         shadow = functools.partial(self._whole_round, Header())
         join = JoinContext(
             self.model, self.axis, divide_by_initial_world_size, shadow, self._end_join
         )
-        self.protocol.join = join
+        self._rounds.enter_join(join)
         return join
 
     @property
     def _joining(self) -> bool:
-        return self.protocol.join is not None and self.protocol.join.enabled
+        return self._rounds.join is not None and self._rounds.join.enabled
 
     def _end_join(self, source: int) -> None:
-        self.protocol.join, self.protocol.stepped = None, None
-        broadcast(self._registry.parameters, self.axis, source)
-        self.protocol.buffers.check_and_send(source)
+        self._rounds.leave_join()
+        broadcast(self.planner.registry.parameters, self.axis, source)
+        self._rounds.buffers.check_and_send(source)
 
     # For the tools
 
@@ -272,48 +339,30 @@ class DDPReducer(Reducer):
         dense = self.planner.buckets.dense
         return [(bucket, [p.parameter for p in params]) for params, bucket in dense if params]
 
-    def before_step(self, stepped: Mapping[int, nn.Parameter]) -> None:
-        if not stepped.keys().isdisjoint(self._registry.index):
-            if self.state is State.FAILED or self._backward.failed:
-                raise failure()
-            if self.protocol.stepped is not None:
-                self.protocol.stepped = True
-        # Looking through the model is slow, and needless if all that is stepped is hooked.
-        strangers = list(stepped.values())
-        for each in list(_reducers.values()):
-            strangers = each._registry.strangers(strangers)
-        if strangers and self._registry.stale():
-            own = self._registry.strangers(self.parameters())
-            if any(p.grad is not None and id(p) in stepped for p in own):
-                raise _replaced()
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        return [params[0].parameter for params, _ in self.planner.buckets.sparse]
+
+    def watched(self) -> list[Watched]:
+        return self._rounds.watched
 
     def reset(self) -> None:
-        state, self._round = self._round, None
-        if self.state is State.FORWARD:  # backward failed before its first gradient
-            state = self.protocol.begin()
+        """See [Note: reset under replicate]."""
+        state, self._round, self.state = self._round, None, _IDLE
         self._backward.reset()
-        self.move_to(State.IDLE)
-        if state is not None:
+        if not c10d.is_destroyed(self.axis.parent):
             with torch.no_grad():
-                self.protocol.abandon(state)
-        self.protocol.stream.wait()
-        self.protocol.hooks.unreduced.clear()
-        self.protocol.stepped, self._forward_depth = None, 0
-
-    def nonfinite(self) -> list[nn.Parameter]:
-        self.watched = self.protocol.watched
-        return super().nonfinite()
+                self._rounds.reset(state)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a copy of the model has no ranks
 
 
-def _replaced() -> RuntimeError:
-    return RuntimeError(
-        "modules or parameters were replaced after shardsync.replicate, and the model has not "
-        "been called since (or only through torch.compile), so they are not kept in step. "
-        "Call shardsync.replicate on it again."
-    )
+def _check_policy_beside_hook(policy: ReducePolicy) -> None:
+    if policy.wire != "exact" or policy.algorithm != "auto":
+        raise ValueError(
+            f"the communication hook would do the sending, so {as_code(policy)} would be ignored. "
+            "Leave algorithm and wire at their defaults, or do without the hook."
+        )
 
 
 def _warn_of_wrapper(wrapper: str, effect: str) -> None:

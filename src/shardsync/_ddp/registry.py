@@ -8,7 +8,13 @@ from torch import nn
 
 from .._plan import marks
 from .._torch.fsdp_group import groups_of
-from .._torch.modules import buffers_of, children_of, ignored_by_ddp, parameters_of
+from .._torch.modules import (
+    buffers_of,
+    children_of,
+    ignored_by_ddp,
+    in_functional_call,
+    parameters_of,
+)
 from .._torch.tensors import identities, local_of
 
 OWNER = "_shardsync_replica"  # the attribute under which each module holds its reducer
@@ -83,17 +89,31 @@ class ParamRegistry:
         self.infos = list(found.values())
         self.parameters = [info.parameter for info in self.infos]
         self.index = {key: index for index, key in enumerate(found)}  # by a parameter's `id`
+        self.marks = marks.MarkedPlaces([info.places for info in self.infos])
         self._buffers = [(prefix, buffers_of(module)) for prefix, module in self.modules.items()]
         self._identity = self._identify()
+        self._swapped_in: object = None  # the identity under the last `functional_call`
         self._attributes = {id(vars(p)): vars(p) for p in self.parameters}  # keeps the ids taken
 
-    def strangers(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    def unregistered(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
         """Those of `parameters` that were not found, or have been swapped since."""
         return [p for p in parameters if id(vars(p)) not in self._attributes]
 
     def stale(self) -> bool:
         """Whether a module or parameter was added, removed or replaced. Quick."""
         return self._identify() != self._identity
+
+    def needs_adopting(self) -> bool:
+        """Whether it is `stale`, other than for one call under `torch.func.functional_call`."""
+        if (identity := self._identify()) == self._identity or identity == self._swapped_in:
+            return False
+        found = [cells.get(name) for cells, name in self._cells]
+        if any(each is not None and not isinstance(each, nn.Parameter) for each in found):
+            return False  # only that function can put a plain tensor there
+        if in_functional_call():
+            self._swapped_in = identity  # so that the stack is not searched at every step
+            return False
+        return True
 
     def properties(self) -> list[object]:
         """What buckets depend on, and can change while the parameters stay the same objects."""
@@ -104,7 +124,7 @@ class ParamRegistry:
             [p.numel() for p in parameters],
             [p.is_contiguous() or p.stride() for p in parameters],
             [p.device for p in parameters[:1]],
-            marks.version,
+            self.marks.current(),
         ]
 
     def buffers(self) -> dict[str, torch.Tensor]:

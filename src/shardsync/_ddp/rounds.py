@@ -1,22 +1,21 @@
 """The protocol between the ranks of a replicated model.
 
-A round sends every bucket once, and ends with a header that all ranks share. Rounds are the only
-thing that a rank starts by itself. It asks for anything else in the header, and then all ranks do
-that together: drop the round, raise, plan anew, send what was left behind, or go round again.
+A round sends every bucket once, and ends with a header that all ranks share. A round is the only
+collective that a rank starts by itself. If it needs anything else, it sets a flag in the header.
+All ranks then do that together: drop the round, raise, plan anew, send the gradients that were left
+behind, or run a second round.
 """
 
 import warnings
-from collections.abc import Sequence, Set
-from typing import Any
+from collections.abc import Callable, Mapping, Set
 
 import torch
 from torch import nn
 
 from .._comm.streams import CommStream
-from .._plan.agreement import union
+from .._reduce.reducer import Watched
 from .._reduce.writer import GradWriter
 from .._torch import capture
-from .._torch.heap import instances
 from .._torch.tensors import local_of
 from .backward import BackwardState, Results, RoundContext
 from .buffers import BufferSync
@@ -25,54 +24,79 @@ from .differentiable import Adjoint
 from .header import Header
 from .hooks import ParamHooks
 from .join import JoinContext
+from .lockstep import Lockstep
 from .planner import Planner
 from .work import Work
 
 
 class Rounds:
-    """Runs rounds over `planner`'s buckets: `begin`, then `send`, then `finish`."""
+    """Runs rounds over `planner`'s buckets: `begin`, then `send`, then `finish`.
 
-    hooks: ParamHooks
-    buffers: BufferSync
+    Only its own methods change its fields. `on_gradient` is told of each gradient that arrives.
+    """
 
-    def __init__(self, planner: Planner, writer: GradWriter) -> None:
+    def __init__(
+        self, planner: Planner, writer: GradWriter, on_gradient: Callable[[int, nn.Parameter], None]
+    ) -> None:
         self.planner, self.stream, self._writer = planner, CommStream(planner.axis.device), writer
+        self.hooks = ParamHooks(planner.registry, on_gradient)
+        self.buffers = BufferSync(planner.axis, self._find_buffers)
+        self.lockstep = Lockstep(planner)
         self.comm_hook: CommHook | None = None
         self.join: JoinContext | None = None
-        self.count = 0
-        self.watched: list[tuple[Sequence[nn.Parameter], torch.Tensor]] = []
-        self.stepped: bool | None = None  # since the last round. None says nothing to the peers
-        self._has_stepped = False  # between any two rounds
-        self.expected: dict[int, int] = {}  # for gradients that arrive more than once a backward
-        self._has_optimizer = True  # as far as is known
-        self._doubts = 0  # for how many more rounds the ranks compare their weights
+        self.count = 0  # of the rounds that have begun
+        self.watched: list[Watched] = []  # in the last round
+        # For the parameters whose gradients arrive in several parts: how many, by their index.
+        self._expected: dict[int, int] = {}
+        self._reset_round: BackwardState | None = None  # see [Note: reset under replicate]
+        self._met_reset = False  # the last round carried another rank's `reset`
+
+    def follow_registry(self) -> None:
+        """Move over to the parameters that the planner has just adopted."""
+        self.hooks, self._expected = self.hooks.moved_to(self.planner.registry), {}
+        self.buffers = BufferSync(self.planner.axis, self._find_buffers)
+
+    def use_hook(self, hook: CommHook) -> None:
+        """Let a user's communication hook do the sending from now on. Collective."""
+        self.settle()
+        self.planner.use_hook()
+        self.comm_hook = hook
+
+    def enter_join(self, join: JoinContext) -> None:
+        self.join = join
+
+    def leave_join(self) -> None:
+        self.join = None
+        self.lockstep.forget()
 
     def begin(
         self, early: bool = False, create_graph: bool = False, withholds: bool = False
     ) -> BackwardState:
-        """A new round. If `early`, its buckets may leave during backward. Blocks nothing."""
-        planner = self.planner
+        """Start a round. If `early`, its buckets may leave during backward.
+
+        One that `withholds` sends zeros, and leaves this rank's gradients where they are.
+        """
+        self.settle()
+        planner, self._met_reset = self.planner, False
         if self.join is not None:
             self.join.notify(at_forward=False)
             early &= self.join.divides_by_all
-        planner.buckets, planner.next = planner.next or planner.buckets, None
+        planner.begin_round()
         self.count, self.watched, withholds = self.count + 1, [], withholds or not planner.fits()
         # A first use uploads tables, loads kernels and connects peers, which all block the host.
         early &= planner.ordered and not (create_graph or withholds)
         # A thread that waits for no network would only contend with backward for the GIL.
         early &= not (planner.buckets.brief and self.stream.threaded and not self._writer.stepper)
-        return self._state(self.expected if early else None, withholds, create_graph)
+        return self._state(self._expected if early else None, withholds, create_graph)
 
     def send(self, state: BackwardState, own: Header, may_block: bool = True) -> Header:
-        """Issue the rest of a round, with `own` and what this rank has to add. Gives the whole."""
+        """Issue the buckets that have not left yet.
+
+        `own` is this rank's header so far. Returns it as it was sent, with what is added here.
+        """
         if own.training:
             fits = not (state.withholds or self.planner.has_frozen()) and self.buffers.fits()
-            own = own._replace(
-                changed=not fits or bool(state.left_behind()),
-                stepped=self.stepped is True,
-                not_stepped=self.stepped is False and self._has_optimizer,
-            )
-            self.stepped = False
+            own = self.lockstep.report(own._replace(changed=bool(state.left_behind()) or not fits))
         if own.changed or own.adopting:
             capture.refuse("a step that differs from its warm-up", capture.WARM_UP)
         state.send_rest(Header() if capture.capturing() else own, may_block)
@@ -80,12 +104,20 @@ class Rounds:
 
     def finish(self, state: BackwardState, own: Header) -> None:
         """Wait for the round, and do what its header asks of all ranks."""
-        header = state.wait()
+        header, size = state.wait(), self.planner.axis.size
         header = own if capture.capturing() else header
         if header.failed:
+            self._met_reset = not own.failed
             self._poison(state)
             return
-        self._check_in_step(header, own)
+        if header.adopting and header.training:
+            raise RuntimeError(
+                "shardsync: the ranks differ. Modules or parameters were added or replaced on some "
+                "ranks only. Change the model alike on all, and call shardsync.replicate again."
+            )
+        active = self.join.active_ranks() if self.join and self.join.enabled else range(size)
+        if len(active) == size:  # a rank that has run out of data is out of step on purpose
+            self.lockstep.check(header, own)
         if header.adopting:
             state.results_before_failure()
             return
@@ -95,28 +127,55 @@ class Rounds:
             rest.send_rest(Header(), may_block=True)
             rest.wait()
             passes.append((rest, rest.results()))
-        active = self.join.active_ranks() if self.join and self.join.enabled else None
         for each, results in passes if own.training else ():
-            if active is not None and self.join and not self.join.divides_by_all:
-                results = [
-                    (p, result.mul_(self.planner.axis.size / len(active))) for p, result in results
-                ]
+            if len(active) < size and self.join and not self.join.divides_by_all:
+                results = [(p, result.mul_(size / len(active))) for p, result in results]
             self._write(each, results)
         if header.buffers_due:
-            self.buffers.send(active[0] if active else 0)
+            self.buffers.send(active[0])
         self._learn(state)
         if header.inside_forward and own.training and not own.inside_forward:
-            # A peer's backward is still to come. Means are linear, so one can be taken again.
-            again, self.stepped = self.begin(create_graph=state.create_graph), None
+            # Some rank ran this backward inside its forward, and so has one more to run. This rank
+            # sends its buckets a second time to match that. The mean of a mean is the same mean.
+            self.lockstep.forget()
+            again = self.begin(create_graph=state.create_graph)
             self.finish(again, self.send(again, own))
 
-    def abandon(self, state: BackwardState) -> None:
-        """Complete a round whose backward has failed, so that the ranks stay in step."""
+    def reset(self, state: BackwardState | None) -> None:
+        """Bring the ranks back in step. `state` is the round whose backward has failed, if any.
+
+        [Note: reset under replicate] Every rank calls this, but a rank cannot know where the others
+        are. They may have failed too, or be waiting for it at the end of a backward. So each call
+        counts as exactly one round, whose header says `failed`, whatever this rank has done before:
+
+        - A rank that is in the middle of a round completes that one, with zeros.
+        - A rank whose last round already carried another rank's reset sends nothing.
+        - Any other rank sends a new round of zeros. It does not wait for that before the model is
+          next used, so that several models can be reset in any order.
+        """
         if self.comm_hook is not None and self.comm_hook.raised:
-            self.comm_hook.raised = False  # it would only raise again
-            return
-        state.withholds = True
-        self.finish(state, self.send(state, Header(failed=True)))
+            self.comm_hook.forget_error()  # it raised on every rank, and would only raise again
+            self.stream.wait()
+        elif state is not None:
+            state.withhold()
+            self.finish(state, self.send(state, Header(failed=True)))
+        elif not self._met_reset:
+            state = self.begin(withholds=True)
+            self.send(state, Header(failed=True), may_block=False)
+            self._reset_round = state
+        self._met_reset = False
+        self.hooks.unreduced.clear()
+        self.lockstep.forget()
+
+    def settle(self) -> None:
+        """Wait for the round that `reset` has left in flight. Call it before any collective."""
+        if (state := self._reset_round) is not None:
+            self._reset_round = None
+            state.wait()
+            state.results_before_failure()
+
+    def _find_buffers(self) -> Mapping[str, torch.Tensor]:
+        return self.planner.registry.buffers() if self.planner.options.broadcast_buffers else {}
 
     def _state(
         self, expected: dict[int, int] | None, withholds: bool, create_graph: bool
@@ -126,45 +185,12 @@ class Rounds:
         )
         return BackwardState(context, expected, withholds, create_graph)
 
-    def _check_in_step(self, header: Header, own: Header) -> None:
-        """Raise on every rank if their rounds cannot belong together."""
-        if header.adopting and header.training:
-            raise RuntimeError(
-                "shardsync: the ranks differ. Modules or parameters were added or replaced on some "
-                "ranks only. Change the model alike on all, and call shardsync.replicate again."
-            )
-        self._has_stepped |= own.stepped
-        inert = False  # this rank has missed a step, and its weights could not show that
-        if header.stepped and header.not_stepped:
-            if own.not_stepped:
-                group = _param_group_with(self.planner.registry.index.keys())
-                self._has_optimizer = group is not None
-                inert = self._has_stepped and group is not None and bool(group.get("lr") == 0)
-            if True in union(self.planner.axes, {own.not_stepped and self._has_optimizer}):
-                self._doubts = 3  # since a first step at a learning rate of 0 changes nothing
-        if not self._doubts or self.join is not None or capture.capturing():
-            return
-        # A rank that does not step may get its weights from one that does.
-        self._doubts -= 1
-        weights = [local_of(p).detach().real for p in self.planner.registry.parameters]
-        sums = [each.sum(dtype=torch.float64).item() for each in weights]
-        differ = len(union([self.planner.axis], {repr(sums)})) > 1
-        if True in union(self.planner.axes, {differ or inert}):
-            self._doubts = 0
-            raise RuntimeError(
-                "shardsync: some ranks have stepped the optimiser since their last backward and "
-                "others have not, so gradients of different steps were mixed, in the last step "
-                "too. Put a backward that only some ranks run, as for a saliency map, under "
-                "shardsync.no_sync(model), or use torch.autograd.grad."
-            )
-
     def _replan(self) -> bool:
         """Plan for what any rank has changed. True if any has gradients left to send."""
-        hooks, parameters = self.hooks, self.planner.registry.parameters
-        hooks.install()
-        hooks.unreduced -= {index for index in hooks.unreduced if parameters[index].grad is None}
+        self.hooks.install()
+        self.hooks.forget_dropped()
         self.buffers.update()
-        return self.planner.update(hooks.unreduced)
+        return self.planner.update(self.hooks.unreduced)
 
     def _write(self, state: BackwardState, results: Results) -> None:
         self.watched += state.watched
@@ -184,7 +210,8 @@ class Rounds:
 
     def _poison(self, state: BackwardState) -> None:
         """After some rank's failure, leave no gradient that could be taken for the mean."""
-        whole, self.stepped = state.results_before_failure(), None
+        whole = state.results_before_failure()
+        self.lockstep.forget()
         if self._writer.stepper is not None:
             for param in state.buckets.params:
                 param.parameter.grad = None
@@ -204,7 +231,7 @@ class Rounds:
         """Let later rounds send each bucket as soon as it is full."""
         for index, count in state.arrivals.items():
             if count > 1:
-                self.expected[index] = max(count, self.expected.get(index, 0))
+                self._expected[index] = max(count, self._expected.get(index, 0))
         if not self.planner.ordered:
             self.planner.adopt_order(state.arrivals)
             if self.planner.next is not None and not self.stream.threaded:
@@ -222,11 +249,4 @@ class Rounds:
             )
             self.stream.wait()
             work.reduction.present_anywhere()  # a CUDA graph may need the answer
-        buckets.dense[-1].bucket.resources.end_step()
-
-
-def _param_group_with(ids: Set[int]) -> dict[str, Any] | None:
-    """An optimiser's group with any of the parameters with these `id`s, if there is one. Slow."""
-    optimizers = instances(torch.optim.Optimizer)
-    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    return next((group for group in groups if not ids.isdisjoint(map(id, group["params"]))), None)
+        self.planner.pool.end_step()

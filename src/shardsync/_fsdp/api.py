@@ -8,8 +8,11 @@ from torch.distributed.fsdp import fully_shard as stock_fully_shard
 
 from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy, select_kernels
 from .._torch.fsdp_group import ParamGroup, groups_of, states_of
+from .._torch.tensors import refuse_fake_mode
 from .._torch.version import check_version
-from .reducer import FSDPReducer, reducer_of
+from .reducer import FSDPReducer
+from .schedule import Held
+from .trigger import Trigger, reducer_of, trigger_of
 
 _Modules = TypeVar("_Modules", bound=nn.Module | list[nn.Module])
 _left_to_stock: "weakref.WeakSet[object]" = weakref.WeakSet()
@@ -24,6 +27,9 @@ def fully_shard(module: _Modules, *, reduce: Reduce | None = DEFAULT, **kwargs: 
             stock FSDP2.
         **kwargs: Passed on to `torch.distributed.fsdp.fully_shard`.
 
+    Returns:
+        `module`, sharded in place.
+
     Raises:
         TypeError: If `reduce` is none of those.
         RuntimeError: If the installed torch is untested, or the policy's kernels cannot run here.
@@ -31,6 +37,7 @@ def fully_shard(module: _Modules, *, reduce: Reduce | None = DEFAULT, **kwargs: 
     policy = None if reduce is None else as_policy(reduce)
     if policy is not None:
         check_version()
+        refuse_fake_mode()
         if (mesh := kwargs.get("mesh")) is not None and hasattr(mesh, "device_type"):
             select_kernels(policy.kernels, mesh.device_type)  # fail while the module is still whole
     sharded: Any = stock_fully_shard(module, **kwargs)  # type: ignore[arg-type]
@@ -57,31 +64,45 @@ def is_decided(group: ParamGroup) -> bool:
 
 
 def check_changeable(groups: list[ParamGroup]) -> None:
+    """Raise if gradients would be lost, were these groups to change hands or policy now."""
     for group in groups:
-        if (reducer := reducer_of(group)) is not None:
-            reducer.check_idle()
-        setting = "set_requires_all_reduce(False)" if group.holds_partial_sum() else ""
-        if setting := setting or (reducer.holds_sums if reducer else ""):
+        held = Held.FOR_REPLICAS if group.holds_partial_sum() else None
+        if (trigger := trigger_of(group)) is not None:
+            trigger.check_finished(trigger.reducer.params)
+            held = held or trigger.reducer.held
+        if held is not None:
             raise RuntimeError(
-                f"{group.name} holds gradients from {setting}, which would be lost. "
+                f"{group.name} holds gradients from {held.setting}, which would be lost. "
                 "Attach or detach after the backward that finishes their reduction."
             )
 
 
-def install(groups: list[ParamGroup], policy: ReducePolicy) -> None:
+def prepare(groups: list[ParamGroup], policy: ReducePolicy) -> list[FSDPReducer]:
+    """New reducers for those of `groups` that lack `policy`. It may raise, and changes nothing."""
     groups = [g for g in groups if (reducer := reducer_of(g)) is None or reducer.policy != policy]
     check_changeable(groups)
-    for group in groups:
-        select_kernels(policy.kernels, group.device.type)
-        group.settings()
-    for group in groups:
-        successor = FSDPReducer(group, policy, reducer_of(group))
-        remove(group)
-        group.install(successor)
+    reducers = [FSDPReducer(group, policy, reducer_of(group)) for group in groups]
+    for reducer in reducers:
+        select_kernels(policy.kernels, reducer.group.device.type)
+        reducer.planner.policy_for(reducer.group.settings())
+    return reducers
+
+
+def commit(reducers: list[FSDPReducer]) -> None:
+    """Put what `prepare` gave in place."""
+    for reducer in reducers:
+        if (trigger := trigger_of(reducer.group)) is None:
+            Trigger(reducer).install()
+        else:
+            trigger.wait()
+            trigger.reducer = reducer
+
+
+def install(groups: list[ParamGroup], policy: ReducePolicy) -> None:
+    commit(prepare(groups, policy))
 
 
 def remove(group: ParamGroup) -> None:
-    if (reducer := reducer_of(group)) is not None:
-        reducer.wait()
-        reducer.retire()
-        group.uninstall()
+    if (trigger := trigger_of(group)) is not None:
+        trigger.wait()
+        trigger.uninstall()

@@ -12,6 +12,7 @@ import torch
 
 from .._plan.bucket import BucketSpec, Inputs
 from .._reduce.reduction import Reduction
+from .._torch.fsdp_group import Settings
 from .._torch.tensors import assert_async
 
 _BITS = 17
@@ -32,12 +33,8 @@ class HostSums:
         self._inputs: Inputs | None = None
         self._present: Sequence[bool] = ()
 
-    @property
-    def held(self) -> bool:
-        return bool(self._sums)
-
     def pack(
-        self, reduction: Reduction, inputs: Inputs, present: list[bool], syncs: bool
+        self, reduction: Reduction, inputs: Inputs, present: list[bool], settings: Settings
     ) -> list[bool]:
         """Pack in the layout of the sums. Gives which gradients this rank has had so far."""
         if self._inputs is not None:
@@ -45,8 +42,9 @@ class HostSums:
             if inputs != self._inputs:
                 inputs = Inputs(reduction.bucket.spec.reduce_dtype, self._inputs.wider)
         self._inputs, self._present = self._inputs or inputs, present
-        bits = [syncs, *self._bits]
-        reduction.pack(inputs, [present, [*bits, *(not bit for bit in bits)]])
+        bits = [settings.reduce, *self._bits]
+        header = [*bits, *(not bit for bit in bits)]
+        reduction.pack(inputs, [present, header], settings.divide_factor)
         return present
 
     def add(self, reduction: Reduction) -> None:
@@ -56,8 +54,8 @@ class HostSums:
         header = self._sums[0].view(-1, layout.size).narrow(1, layout.offsets[-1], HEADER_FLAGS)
         assert_async(
             header[0].count_nonzero() == _BITS,
-            f"shardsync: the ranks of this host are out of step, at {self._name}. With "
-            "accumulate='host' they must run the same number of microbatches, through the same "
-            "modules. Pad the data so that they do, or use accumulate='local'.",
+            "shardsync: the ranks of this host are out of step. With accumulate='host' they must "
+            "run the same number of microbatches, through the same modules. Pad the data, or use "
+            f"accumulate='local'. Seen at {self._name}",
         )
         header.zero_()

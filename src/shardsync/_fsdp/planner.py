@@ -1,20 +1,22 @@
 """Which of an FSDP group's parameters form its bucket, and the ranks' agreement on that."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
 from shardsync_kernels import Slot
 
 from .._comm.algorithms import Resources
-from .._comm.transport import BufferPool
+from .._comm.buffers import BufferPool
+from .._comm.registry import shared_pool
 from .._plan import marks
 from .._plan.agreement import agree, check_host_accumulation, check_neighbours
 from .._plan.axis import Axis, ModelAxes, axis_name
 from .._plan.bucket import BucketSpec
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, allows_native, as_code
 from .._plan.spec import GradSpec, model_axes_of
 from .._reduce.bucket import Bucket
-from .._torch.fsdp_group import ParamGroup
+from .._torch.fsdp_group import ParamGroup, Settings
 from .._torch.fsdp_param import ShardedParam
 from .host_sums import HEADER_FLAGS
 from .precision import Precision
@@ -32,44 +34,67 @@ class Planner:
         self.only_replicated = self.replicas is not None and (
             not self.shard or self.shard.size == 1
         )
-        self.agreed_on: list[str] | None = None
+        self.agreed_on: list[str] | None = None  # the `describe` that all ranks were found to have
+        self.pool: BufferPool | None = None  # from the first agreement on
         self.connected = False
         self._numbers = itertools.count()
+        # For the user's own collectives and allocators, which only `native` goes through.
+        self._native = (
+            dataclasses.replace(policy, algorithm="native") if allows_native(policy) else None
+        )
+
+    @property
+    def shares_host(self) -> bool:
+        """Whether some host has several of the ranks that the parameters are sharded over."""
+        return self.data_axes[0] is self.shard and self.data_axes[0].hosts.widest > 1
+
+    def policy_for(self, settings: Settings) -> ReducePolicy:
+        """The policy to plan with, given the objects that the user has set for FSDP2's collectives.
+
+        A policy that rules `native` out goes without an object that only allocates, such as
+        `set_symm_mem_for_comm`'s. That still serves torch's all-gather.
+        """
+        if settings.scatter_comm is None and settings.replicas_comm is None:
+            return self.policy
+        if self._native is None and settings.custom_setter:
+            raise NotImplementedError(
+                f"{settings.custom_setter} was called on {self.group.name}, but "
+                f"{as_code(self.policy)} does not use that collective. Remove the call, use the "
+                "default policy, or shardsync.detach that module."
+            )
+        return self._native or self.policy
+
+    def follow(self, settings: Settings) -> None:
+        """Let the next reduction use the process group and the objects that are set now."""
+        if self.data_axes[0] is self.shard:
+            self.shard.group = self.group.scatter_group()
+            self.shard.custom_comm = settings.scatter_comm if self._native else None
+        if self.replicas is not None:
+            self.replicas.custom_comm = settings.replicas_comm
 
     def bucket(self, params: Sequence[ShardedParam], root: RootState | None) -> Bucket:
         """The bucket of `params`. Without a `root`, a preview that must not be run."""
         device, precision = self.group.device, Precision(params)
+        policy = self.policy_for(self.group.settings())
         grads = _specs(params, root.model_axes if root else ModelAxes(device))
         first, *second = self.data_axes
         spec = BucketSpec(
-            self.policy, grads, precision.reduce_dtype,
+            policy, grads, precision.reduce_dtype,
             "all-reduce" if first is self.replicas else "reduce-scatter",
-            first, second[0] if second else None, flags=[len(grads)],
+            first, second[0] if second else None, flags=[len(grads)], views_allowed=True,
         )  # fmt: skip
         if spec.accumulates:
             spec = spec._replace(flags=[len(grads), HEADER_FLAGS])
         label = f"{grads[0].name}/{next(self._numbers) if root else ''}"
-        resources = Resources(self.policy, root.pool if root else BufferPool(device), label)
+        resources = Resources(policy, self.pool or BufferPool(device), label)
         return Bucket(spec, resources, precision.expected()[0])
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether a backward that does not sync scatters inside each host."""
-        first = self.data_axes[0]
-        return self.policy.accumulate == "host" and first is self.shard and first.hosts.widest > 1
 
     def trainable(self) -> list[ShardedParam]:
         return [param for param in self.params if param.parameter.requires_grad]
 
-    def connect(self) -> None:
-        """Make the communicators, before activations fill the memory that they need."""
-        if not self.connected and (params := self.trainable()):
-            self.bucket(params, RootState.of(self.group)).connect(Precision(params).expected())
-        self.connected = True
-
     def describe(self) -> list[str]:
         """All that must be equal on every rank."""
-        return [f"{self.policy} for {self.group.name}"] + [
+        return [f"{self.policy_for(self.group.settings())} for {self.group.name}"] + [
             f"{p.name} (shape {tuple(p.parameter.shape)}, placed {p.parameter.placements}, "  # type: ignore[attr-defined]
             f"dtypes {p.parameter.dtype}, {p.compute_dtype}, {p.reduce_dtype}, "
             f"requires_grad={p.parameter.requires_grad}, "
@@ -82,6 +107,29 @@ class Planner:
             return None
         mesh, dim, group = found
         return Axis(axis_name(mesh, dim, default_name), group, self.group.device)
+
+
+def prepare_groups(planners: Sequence[Planner], connect: bool) -> None:
+    """Set up the groups of one root at a first forward. Collective, and blocks the host.
+
+    To `connect` is to make the communicators and the peer memory, before activations fill the
+    memory that those need.
+    """
+    if any(planner.agreed_on is None for planner in planners):
+        agree_on_groups(planners)
+    if not connect:
+        return
+    buckets = [
+        (planner.bucket(params, RootState.of(planner.group)), Precision(params).expected())
+        for planner in planners
+        if not planner.connected and (params := planner.trainable())
+    ]
+    for bucket, expected in buckets:
+        bucket.expect(expected)
+    for bucket, expected in buckets:
+        bucket.connect(expected)
+    for planner in planners:
+        planner.connected = True
 
 
 def agree_on_groups(planners: Sequence[Planner]) -> None:
@@ -97,7 +145,14 @@ def agree_on_groups(planners: Sequence[Planner]) -> None:
     shards = {(p.policy, p.shard.ranks): p.shard for p in planners if p.shard and p.shard.size > 1}
     for (policy, _), shard in shards.items():
         check_host_accumulation(policy, shard, distinct)
+    firsts = {p.data_axes[0].parent: p.data_axes[0] for p in planners if p.pool is None}
+    pools = {
+        parent: shared_pool([first, *(axis for axis in distinct if axis.ranks != first.ranks)])
+        for parent, first in firsts.items()
+    }
     for planner, description in zip(planners, descriptions):
+        planner.pool = planner.pool or pools[planner.data_axes[0].parent]
+        RootState.of(planner.group).pools[planner.pool] = None
         planner.agreed_on = description
 
 

@@ -9,7 +9,7 @@ import torch
 from .._plan.agreement import union
 from .._plan.axis import Axis
 from .._plan.bucket import BucketPlan, Inputs
-from .._torch.fsdp_param import ShardedParam
+from .._torch.fsdp_param import FOLLOWS_GRAD_DTYPE, ShardedParam
 
 
 def _promote(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -17,8 +17,9 @@ def _promote(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 class Precision:
-    """Chooses from shared state alone, since one rank may hold fp32 where another holds bf16.
+    """Chooses a group's dtypes from state that all ranks share.
 
+    It cannot go by the gradients at hand, since one rank may hold fp32 where another holds bf16.
     From 2.15, torch lets a gradient keep whichever dtype backward gave it. That is the compute
     dtype or, as from RMSNorm on the CPU, a wider one. The ranks find out at the first reduction.
     """
@@ -34,46 +35,51 @@ class Precision:
         narrowest = min(self._computed, key=lambda dtype: dtype.itemsize)
         saves = narrowest.itemsize < self.reduce_dtype.itemsize
         self._narrow = narrowest if saves else self.reduce_dtype
-        self._seen: dict[int, torch.dtype] = {}
+        self.wide = Inputs(self.reduce_dtype)  # holds any gradient, and any sum of them
+        self.can_narrow = saves
+        self._fresh: list[torch.dtype] | None = None  # of each gradient of a single backward
+        # The parameters whose `grad_dtype` is None, and the dtype that their `.grad` was given.
+        self._untyped = [index for index, dtype in enumerate(self._reduced) if dtype is None]
+        self.has_untyped = bool(self._untyped)
+        self._stored: torch.dtype | None = None
 
     def expected(self) -> list[Inputs]:
-        """What `inputs` is likely to give without accumulation, and what it gives with it."""
-        return [self._holding(self._computed), Inputs(self.reduce_dtype)]
+        """What `narrowest` is likely to give, and the inputs after an accumulation."""
+        return [self._holding(self._computed), self.wide]
 
-    def inputs(
-        self, gradients: Sequence[torch.Tensor | None], accumulated: bool, axes: Sequence[Axis]
-    ) -> Inputs:
-        """The narrowest wire that loses nothing. Collective over `axes`, the first time."""
-        if self._narrow != self.reduce_dtype:
-            # Also if `accumulated`, since a rank of another replica may have had one microbatch.
-            declared = [param.unsharded_grad_dtype for param in self._params]
-            if undeclared := [index for index, dtype in enumerate(declared) if dtype is None]:
-                self._agree(undeclared, gradients, axes)
-        if None in self._reduced:
-            self._agree([i for i, d in enumerate(self._reduced) if d is None], gradients, axes)
-        if accumulated or self._narrow == self.reduce_dtype:
-            return Inputs(self.reduce_dtype)
-        return self._holding([dtype or self._seen[index] for index, dtype in enumerate(declared)])
+    def narrowest(self, gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]) -> Inputs:
+        """What holds one backward's gradients exactly. Collective over `axes`, the first time."""
+        if self._fresh is None:
+            self._fresh = self._widest(gradients, axes)
+        pairs = zip(self._params, self._fresh)
+        return self._holding([param.unsharded_grad_dtype or fresh for param, fresh in pairs])
+
+    def settle_stored_dtype(
+        self, gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]
+    ) -> None:
+        """Fix `stored_dtype`, or warn if it is too narrow. Collective the first time."""
+        if self._stored is None:
+            pairs = zip(self._reduced, self._widest(gradients, axes))
+            self._stored = _promote(declared or found for declared, found in pairs)
+        for index in self._untyped:
+            gradient = gradients[index]
+            if gradient is not None and _promote([gradient.dtype, self._stored]) != self._stored:
+                cure = "Set its grad_dtype, or MixedPrecisionPolicy's reduce_dtype."
+                _warn_of_rounding(self._params[index], gradient, self._stored, cure)
+
+    def stored_dtype(self) -> torch.dtype:
+        """For the `.grad` of a parameter whose `grad_dtype` is None: what stock would reduce in."""
+        return self._stored or self.reduce_dtype
 
     def warn_of_rounding(self, gradients: Sequence[torch.Tensor | None], plan: BucketPlan) -> None:
         """Warn of a gradient that has turned wider than the wire that the ranks agreed on."""
         stage = plan.data[0]
-        if (
-            wire := stage.collective.hops[0].wire.dtype
-        ) != self._narrow or wire == self.reduce_dtype:
+        if stage.collective.hops[0].wire.dtype != self._narrow:
             return
         for param, gradient, index in zip(self._params, gradients, stage.members):
-            if index is not None and gradient is not None and gradient.dtype != wire:
-                warnings.warn(
-                    f"the gradient of {param.name} is {gradient.dtype}, but no rank's was at the "
-                    f"first reduction, so it is rounded to {wire} before it is sent. To send it "
-                    "whole, use ReducePolicy(algorithm='native').",
-                    stacklevel=1,
-                )
-
-    def stored_dtype(self) -> torch.dtype:
-        """For the `.grad` of a parameter whose `grad_dtype` is None: what stock would reduce in."""
-        return _promote(dtype or self._seen[index] for index, dtype in enumerate(self._reduced))
+            if index is not None and gradient is not None and gradient.dtype != self._narrow:
+                cure = "To send it whole, use ReducePolicy(algorithm='native')."
+                _warn_of_rounding(param, gradient, self._narrow, cure)
 
     def _holding(self, dtypes: Sequence[torch.dtype]) -> Inputs:
         wider = frozenset([index for index, dtype in enumerate(dtypes) if dtype != self._narrow])
@@ -81,19 +87,24 @@ class Precision:
             return Inputs(self.reduce_dtype)
         return Inputs(self._narrow, wider)
 
-    def _agree(
-        self, indices: list[int], gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]
-    ) -> None:
-        """Note the widest dtype in which any rank has each of these gradients, if not yet known."""
-        if not (indices := [index for index in indices if index not in self._seen]):
-            return
-        found = {
-            (index, gradient.dtype)
-            for index in indices
-            if (gradient := gradients[index]) is not None
-            and gradient.dtype != self._computed[index]
-            and not self._params[index].widened
-        }
-        self._seen.update((index, self._computed[index]) for index in indices)
-        for index, dtype in union(axes, found):
-            self._seen[index] = torch.promote_types(self._seen[index], dtype)
+    def _widest(
+        self, gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]
+    ) -> list[torch.dtype]:
+        """The widest dtype in which any rank has each gradient. Synchronises the host."""
+        widest = list(self._computed)
+        if not FOLLOWS_GRAD_DTYPE:  # autograd then casts every gradient to the compute dtype
+            return widest
+        own = {(index, each.dtype) for index, each in enumerate(gradients) if each is not None}
+        for index, dtype in union(axes, own):
+            widest[index] = torch.promote_types(widest[index], dtype)
+        return widest
+
+
+def _warn_of_rounding(
+    param: ShardedParam, gradient: torch.Tensor, dtype: torch.dtype, cure: str
+) -> None:
+    warnings.warn(
+        f"the gradient of {param.name} is {gradient.dtype}, but no rank's was at the first "
+        f"reduction, so it is rounded to {dtype}. {cure}",
+        stacklevel=1,
+    )

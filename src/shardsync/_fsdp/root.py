@@ -1,26 +1,35 @@
 """What the parameter groups under one FSDP root share: a backward pass, streams and buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from .._comm import peer
+from .._comm.buffers import BufferPool
 from .._comm.streams import CommStream, InFlight
-from .._comm.transport import BufferPool
 from .._plan.axis import ModelAxes
+from .._reduce.causes import Cause
 from .._torch.autograd import BackwardPass
 from .._torch.fsdp_group import ParamGroup
+from .microbatches import MicrobatchPoll
 
 
 class RootState:
     """Get it with `of`, and not before the first forward, when FSDP2 links its groups."""
 
     def __init__(self, group: ParamGroup) -> None:
-        self.pool, self.model_axes = BufferPool(group.device), ModelAxes(group.device)
+        self.model_axes = ModelAxes(group.device)
         self.stream = CommStream(group.device, group.side_streams()[0])
+        self.pools: dict[BufferPool, None] = {}  # those that the groups use, in a shared order
+        self.polls: dict[Hashable, MicrobatchPoll] = {}  # by the ranks that they ask
+        # What the side streams still read, and what they still write.
         self.inputs, self.results = InFlight(group.device), InFlight(group.device)
         self.backward = BackwardPass(self._end_backward)
-        self.at_end: dict[Callable[[], None], None] = {}  # of this backward, in order
-        self.passes = self.last_reducing_pass = 0
-        self.create_graph = self._ends_step = False
+        # For each object that the running backward has reached, what to call on it at the end.
+        self.at_end: dict[Any, Callable[[Any], None]] = {}
+        self.passes = 0  # how many backward passes have begun
+        self.last_reducing_pass = 0  # the number of the last one in which a group was reduced
+        self.create_graph = False  # whether the running backward records a graph
+        self._ends_step = False  # whether its end is also the end of a step
+        self.warned: set[Cause] = set()  # of which the user has been told, for any of the groups
         self._reducing: list[ParamGroup] = []  # the groups of the module that reduced last
 
     @staticmethod
@@ -64,16 +73,25 @@ class RootState:
         if self.backward.running:
             self._ends_step = True
         else:
-            peer.end_step(self.pool)
+            self._end_step()
 
-    def forget_backward(self) -> None:
-        self.at_end.clear()
-        self.create_graph = self._ends_step = False
+    def reset(self) -> None:
+        """Forget the backward pass that is under way, if one is."""
+        self.backward.reset()
+        self._forget_pass()
 
     def _end_backward(self) -> None:
-        for callback in list(self.at_end):
-            callback()
+        for owner, callback in list(self.at_end.items()):
+            callback(owner)
         if self._ends_step:
             self.wait()
-            peer.end_step(self.pool)
-        self.forget_backward()
+            self._end_step()
+        self._forget_pass()
+
+    def _end_step(self) -> None:
+        for pool in self.pools:
+            pool.end_step()
+
+    def _forget_pass(self) -> None:
+        self.at_end.clear()
+        self.create_graph = self._ends_step = False

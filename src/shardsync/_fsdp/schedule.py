@@ -7,14 +7,17 @@
 The compute stream waits for earlier modules' reductions, to reuse their memory, and at the end.
 """
 
-import contextlib
+import enum
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .._comm.streams import CommStream
+from .._plan.bucket import Inputs
+from .._plan.policy import ReducePolicy
 from .._plan.spec import model_axes_of
 from .._reduce.bucket import Bucket
 from .._reduce.reduction import Reduction
@@ -24,9 +27,22 @@ from .._torch.autograd import profiled
 from .._torch.fsdp_group import ParamGroup, Settings
 from .._torch.fsdp_param import ShardedParam
 from .host_sums import HostSums
+from .microbatches import MicrobatchPoll
 from .precision import Precision
 from .root import RootState
 from .targets import Targets
+
+
+class Held(enum.Enum):
+    """Why a gradient has been summed over some of the ranks, and is waiting for the rest."""
+
+    IN_HOST = enum.auto()
+    FOR_REPLICAS = enum.auto()
+
+    @property
+    def setting(self) -> str:
+        """What the user has set to bring that about, for a message."""
+        return "accumulate='host'" if self is Held.IN_HOST else "set_requires_all_reduce(False)"
 
 
 class _Unused(NamedTuple):
@@ -41,58 +57,83 @@ class Schedule:
     """Issues the reductions of `params`, which fill `bucket`, and knows when they are done."""
 
     def __init__(
-        self, group: ParamGroup, bucket: Bucket, params: Sequence[ShardedParam], writer: GradWriter
+        self,
+        group: ParamGroup,
+        bucket: Bucket,
+        params: Sequence[ShardedParam],
+        writer: GradWriter,
+        is_accumulating: Callable[[ParamGroup], bool],
     ) -> None:
-        self.bucket, self.params = bucket, params
-        self.partial: Reduction | None = None  # HSDP: its sums await their all-reduce
-        self.host_sums = HostSums(bucket.spec) if bucket.spec.accumulates else None
+        self.bucket, self.params, spec = bucket, params, bucket.spec
+        self.held: Held | None = None
+        self._partial: Reduction | None = None  # under HSDP, the one that awaits its all-reduce
+        self._host_sums = HostSums(spec) if spec.accumulates else None
         self._group, self._root, self._writer = group, RootState.of(group), writer
-        self._precision = Precision(params)
-        self._axes = [*bucket.spec.data_axes, *model_axes_of(bucket.spec.grads)]
+        self._precision = precision = Precision(params)
+        self._model_axes = model_axes_of(spec.grads)
         self._unused: _Unused | None = None
         self._done: torch.Event | None = None  # after the last reduction
-        self._offloading = False
+        self._offloading = False  # a copy to the host may still be under way
+        # The backend's own reduction takes the reduce dtype, whatever the gradients have.
+        native = any(bucket.plan(inputs).native for inputs in precision.expected())
+        self._narrows, self._poll = precision.can_narrow and not native, None
+        if self._narrows and spec.axis.size > 1 and not spec.accumulates:
+            polls, key = self._root.polls, (spec.axis.parent, spec.policy)
+            if key not in polls:
+                polls[key] = MicrobatchPoll(
+                    group.relatives(), is_accumulating, spec.axis, bucket.resources,
+                    self._root.stream,
+                )  # fmt: skip
+            self._poll = polls[key]
 
     def reduce(self, accumulated: bool, settings: Settings) -> Reduction:
         """Take the group's gradients, and issue all the work that `settings` ask for now."""
-        root, factor = self._root, settings.divide_factor
-        self.resolve_unused()
+        root, compute = self._root, self._group.streams.current_stream()
+        if self._unused is not None:
+            self.resolve_unused()
         reduction, present = self._pack(accumulated, settings)
-        with root.stream.following():
-            if self.host_sums is not None:
-                self.host_sums.add(reduction)
-                if not settings.reduce:
-                    root.inputs.hold(reduction.release())
-                    return reduction
-                self.host_sums.forget()
-            if self.bucket.spec.replicas is not None and not settings.all_reduce:
-                reduction.reduce_data((), (), factor, self.partial)
-                root.inputs.hold(reduction.release())
-                self.partial = reduction
-                return reduction
-            shapes, device = reduction.plan.shapes, self._group.device
-            targets = Targets(self.params, shapes, self._precision, device, root.create_graph)
-            flat, tensors, adds = None, targets.tensors, targets.accumulate
-            if settings.hook is not None:
-                flat, tensors = targets.for_hook(self.bucket.spec.reduce_dtype)
-                adds = [False] * len(tensors)
-            reduction.reduce_data(tensors, adds, factor, self.partial)
-            root.inputs.hold(reduction.release())
-            self.partial = None
-
-            switches = self.bucket.spec.replicas is not None or settings.hook is not None
-            second = CommStream(device, self._group.side_streams()[1]) if switches else None
-            with second.following() if second else contextlib.nullcontext():
-                reduction.reduce_rest(tensors, adds, factor)
-                if settings.hook is not None and flat is not None:
-                    targets.run_hook(settings.hook, flat, tensors)
-                # A hook may bring in gradients from ranks that the flags know nothing about.
-                everyone = settings.fill_unused or settings.hook is not None
-                self._write(reduction, targets, [True] * len(present) if everyone else present)
-                self._done = root.results.hold(
-                    (reduction, flat, tensors, targets) if second else None
-                )
+        with root.stream.following(compute):
+            self._send(reduction, present, settings, compute)
         return reduction
+
+    def _send(
+        self, reduction: Reduction, present: list[bool], settings: Settings, compute: torch.Stream
+    ) -> None:
+        """Everything after `pack`. The reduce-scatter stream is the current one."""
+        root, side, replicas = self._root, self._root.stream.stream, self.bucket.spec.replicas
+        assert side is not None
+        if self._host_sums is not None:
+            self._host_sums.add(reduction)
+            if not settings.reduce:
+                root.inputs.hold(reduction.release(), side, [compute])
+                self.held = Held.IN_HOST
+                return
+            self._host_sums.forget()
+        views, earlier = reduction.scatter(), self._partial
+        if replicas is not None and not settings.all_reduce:
+            reduction.reduce_data((), (), earlier)
+            root.inputs.hold(reduction.release(), side, [compute])
+            self._partial, self.held = reduction, Held.FOR_REPLICAS
+            return
+        targets = Targets(
+            self.params, reduction.plan.shapes, self._precision, self._group.device,
+            root.create_graph, None if settings.hook else views,
+        )  # fmt: skip
+        if settings.hook is not None:
+            targets.stage_for_hook(self.bucket.spec.reduce_dtype)
+            _warn_if_narrow(self.bucket.spec.policy)
+        reduction.reduce_data(*targets.outputs, earlier)
+        root.inputs.hold(reduction.release(), side, [compute])
+        self._partial = self.held = None
+        if replicas is None and settings.hook is None:
+            self._finish(reduction, targets, present, settings)
+            self._done = root.results.hold(reduction.row, side, [compute])
+            return
+        second = CommStream(self._group.device, self._group.side_streams()[1])
+        assert second.stream is not None
+        with second.following(side):
+            self._finish(reduction, targets, present, settings)
+            self._done = root.results.hold((reduction, targets), second.stream, [compute, side])
 
     def resolve_unused(self) -> None:
         """Write what only other ranks had. The one host synchronisation, on this rank alone."""
@@ -114,12 +155,13 @@ class Schedule:
         self._offloading = False
 
     def forget(self) -> None:
-        self.partial = self._unused = None
-        if self.host_sums is not None:
-            self.host_sums.forget()
+        """Drop the sums that are held, and the gradients that only other ranks had."""
+        self._partial = self._unused = self.held = None
+        if self._host_sums is not None:
+            self._host_sums.forget()
 
     def _pack(self, accumulated: bool, settings: Settings) -> tuple[Reduction, list[bool]]:
-        bucket, stepper = self.bucket, self._writer.stepper
+        bucket, stepper, precision = self.bucket, self._writer.stepper, self._precision
         gradients = [param.gradient() for param in self.params]
         present = [gradient is not None for gradient in gradients]
         if self.params[0].offloaded:
@@ -129,21 +171,55 @@ class Schedule:
         if not bucket.agreed:
             bucket.agree(gradients, bucket.spec.data_axes)
         reduction = Reduction(bucket, gradients)
-        inputs = self._precision.inputs(gradients, accumulated, self._axes)
-        self._precision.warn_of_rounding(gradients, bucket.plan(inputs))
+        if precision.has_untyped:
+            precision.settle_stored_dtype(gradients, [*bucket.spec.data_axes, *self._model_axes])
+        inputs = self._inputs(gradients, accumulated) if self._narrows else precision.wide
         self._root.make_room(self._group, settings.buffers)
-        if self.host_sums is None:
-            reduction.pack(inputs, [present])
+        if self._host_sums is None:
+            reduction.pack(inputs, [present], settings.divide_factor)
         else:
-            present = self.host_sums.pack(reduction, inputs, present, settings.reduce)
+            present = self._host_sums.pack(reduction, inputs, present, settings)
         for param in self.params:
             param.drop_gradient()
         return reduction, present
 
-    def _write(self, reduction: Reduction, targets: Targets, present: list[bool]) -> None:
+    def _inputs(self, gradients: Sequence[torch.Tensor | None], accumulated: bool) -> Inputs:
+        """The narrowest dtypes that lose nothing of any rank's gradients."""
+        precision = self._precision
+        if self._poll is not None:
+            accumulated = self._poll.anywhere(self._group, self._root.passes)
+        if accumulated:
+            return precision.wide
+        # Other replicas are left out. They share no message with this one before the all-reduce.
+        inputs = precision.narrowest(gradients, [self.bucket.spec.axis, *self._model_axes])
+        precision.warn_of_rounding(gradients, self.bucket.plan(inputs))
+        return inputs
+
+    def _finish(
+        self, reduction: Reduction, targets: Targets, present: list[bool], settings: Settings
+    ) -> None:
+        """The stages after the DP stage, the user's all-reduce hook, and `.grad`."""
+        reduction.reduce_rest(*targets.outputs)
+        if settings.hook is not None:
+            targets.run_hook(settings.hook)
+        # A hook may bring in gradients from ranks that the flags know nothing about.
+        everyone = settings.fill_unused or settings.hook is not None or all(present)
+        indices = range(len(present))
         with profiled("deliver"):
-            targets.write(itertools.compress(range(len(present)), present), self._writer)
+            targets.write(
+                indices if everyone else itertools.compress(indices, present), self._writer
+            )
         self._offloading |= targets.offloading
-        absent = [index for index, here in enumerate(present) if not here]
+        absent = () if everyone else (index for index in indices if not present[index])
         if unused := [i for i in absent if targets.depends_on_presence(i, self._writer)]:
             self._unused = _Unused(unused, reduction, targets)
+
+
+def _warn_if_narrow(policy: ReducePolicy) -> None:
+    if policy.wire != "exact":
+        warnings.warn(
+            f"wire={policy.wire!r} narrows only shardsync's own messages. Whatever the hook from "
+            "set_all_reduce_hook sends is not narrowed. To narrow the all-reduce between replicas, "
+            "shard over a two-dimensional mesh (HSDP) in place of the hook.",
+            stacklevel=1,
+        )

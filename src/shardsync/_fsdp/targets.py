@@ -31,7 +31,11 @@ class _NotDifferentiable(torch.autograd.Function):
 
 
 class Targets:
-    """One reduction's targets. An existing `.grad` is a target itself, and is added to."""
+    """The memory for one reduction's shards. An existing `.grad` is a target, and is added to.
+
+    `views` are where the reduction leaves its sums anyway, if it has such a place. They become the
+    gradients if all of them can.
+    """
 
     def __init__(
         self,
@@ -40,39 +44,44 @@ class Targets:
         precision: Precision,
         device: torch.device,
         create_graph: bool,
+        views: Sequence[torch.Tensor] | None = None,
     ) -> None:
         self._params, self._create_graph = params, create_graph
-        self.tensors: list[torch.Tensor] = []
-        self.accumulate: list[bool] = []
         self.offloading = False  # a copy to the host is under way
-        for param, shape in zip(params, shapes):
-            sharded = param.parameter
-            local = None if sharded.grad is None else _existing(param, shape)
-            adds = local is not None and not param.offloaded and local.is_contiguous()
-            if local is None or not adds:
-                dtype = sharded.grad_dtype or precision.stored_dtype()
-                local = torch.empty(size=shape, dtype=dtype, device=device)  # quicker by keyword
-            self.tensors.append(local)
-            self.accumulate.append(adds)
+        parameters, stored = [param.parameter for param in params], precision.stored_dtype()
+        dtypes = [parameter.grad_dtype or stored for parameter in parameters]
+        existing = [
+            None if parameter.grad is None else _addable(param, shape)
+            for param, parameter, shape in zip(params, parameters, shapes)
+        ]
+        self.accumulate = [local is not None for local in existing]
+        if views is not None and not any(self.accumulate) and {views[0].dtype} == set(dtypes):
+            self.tensors = views
+        else:
+            self.tensors = [
+                torch.empty(size=shape, dtype=dtype, device=device) if local is None else local
+                for local, shape, dtype in zip(existing, shapes, dtypes)
+            ]
+        # What the reduction is to write, and whether it is to add to each.
+        self.outputs = self.tensors, self.accumulate
 
-    def for_hook(self, dtype: torch.dtype) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """A flat tensor laid out as stock FSDP2 gives it to an all-reduce hook, and its shards.
+    def stage_for_hook(self, dtype: torch.dtype) -> None:
+        """Let the reduction write to a flat tensor, laid out as stock FSDP2 gives it to a hook.
 
         A shard with padding inside its rows is not contiguous there, and gets a stand-in.
         """
         size = sum(param.padded_shape.numel() for param in self._params)
-        flat = self.tensors[0].new_zeros(size, dtype=dtype)
-        return flat, [shard.contiguous() for shard in self._shards(flat)]
+        self._flat = self.tensors[0].new_zeros(size, dtype=dtype)
+        shards = [shard.contiguous() for shard in self._shards(self._flat)]
+        self.outputs = shards, [False] * len(shards)
 
-    def run_hook(
-        self, hook: Callable[[torch.Tensor], None], flat: torch.Tensor, sums: Sequence[torch.Tensor]
-    ) -> None:
-        """Call `hook` on what `for_hook` gave, and pass its result on to the targets."""
-        shards = self._shards(flat)
-        for shard, total in zip(shards, sums):
+    def run_hook(self, hook: Callable[[torch.Tensor], None]) -> None:
+        """Call an all-reduce `hook` on that flat tensor, and pass its result on to the targets."""
+        shards = self._shards(self._flat)
+        for shard, total in zip(shards, self.outputs[0]):
             if not shard.is_contiguous():
                 shard.copy_(total)
-        hook(flat)
+        hook(self._flat)
         for target, shard, adds in zip(self.tensors, shards, self.accumulate):
             (target.add_ if adds else target.copy_)(shard)
 
@@ -114,15 +123,15 @@ class Targets:
         ]
 
 
-def _existing(param: ShardedParam, shape: tuple[int, ...]) -> torch.Tensor:
-    """The local tensor of the `.grad` that is there."""
+def _addable(param: ShardedParam, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """The local tensor of the `.grad` that is there, if a kernel can add to it."""
     gradient = param.parameter.grad
     local = local_of(gradient) if isinstance(gradient, DTensor) else None
     if local is not None and local.numel() == math.prod(shape) == 0:
-        return local.view(shape)
+        local = local.view(shape)
     if local is None or local.shape != shape:
         raise ValueError(
             f"the existing .grad of {param.name} is not sharded like the parameter, so nothing can "
             "be added to it. Set it to None, or to torch.zeros_like(parameter)."
         )
-    return local
+    return local if local.is_contiguous() and not param.offloaded else None

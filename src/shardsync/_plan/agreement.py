@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .._torch import capture
 from .._torch.autograd import outside_functorch
+from .._torch.tensors import refuse_fake_mode
 from .axis import Axis
 from .policy import ReducePolicy
 from .topology import Hosts
@@ -26,6 +27,7 @@ def host_name() -> str:
 def gather(axis: Axis, value: _T) -> list[_T]:
     """Every rank's `value`. Synchronises the host."""
     capture.refuse("a first step, or the first after a change to the model,", capture.WARM_UP)
+    refuse_fake_mode()
     values = [value] * axis.size
     if axis.size > 1 and axis.backend != "fake":
         with outside_functorch():  # a first forward may run inside `torch.func.jvp`

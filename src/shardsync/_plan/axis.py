@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,11 @@ from . import topology
 
 
 class Axis:
-    """The ranks of `parent`, or `ranks`. With a `purpose`, it talks on a group of its own."""
+    """The ranks of the process group `parent`, or the given `ranks`, as this rank sees them.
+
+    Without a `purpose` the axis talks on `parent`. With one it talks on a group of its own, which
+    it shares with every axis that has the same ranks, `purpose` and `scope`.
+    """
 
     def __init__(
         self,
@@ -22,6 +27,7 @@ class Axis:
         purpose: str | None = None,
         ranks: Sequence[int] | None = None,
         max_channels: int | None = None,
+        scope: str = "",
     ) -> None:
         self.name, self.parent, self.device, self.purpose = name, parent, device, purpose
         self.ranks = tuple(ranks or dist.get_process_group_ranks(parent))
@@ -29,7 +35,9 @@ class Axis:
         backend = c10d.backend_name(parent, device)
         self.backend = "nccl" if backend.startswith("nccl") else backend
         self.hosts = topology.Hosts([None] * self.size)  # until `agreement.agree` learns better
-        self._max_channels = max_channels
+        # The object that the user has given FSDP2 for the backend's own reduction, if any.
+        self.custom_comm: Any = None
+        self._max_channels, self._scope = max_channels, scope
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup:
@@ -37,7 +45,7 @@ class Axis:
         if self.purpose is None:
             return self.parent
         return c10d.own_group(
-            self.ranks, self.purpose, self.parent, self.device, self._max_channels
+            self.ranks, self.purpose, self.parent, self.device, self._max_channels, self._scope
         )
 
     def alone(self) -> "Axis":
@@ -58,7 +66,11 @@ class Axis:
             return self
         ranks = self.ranks if members is None else [self.ranks[member] for member in members]
         purpose = f"{self.purpose or 'fsdp'}-exchange"
-        axis = Axis(self.name, self.parent, self.device, purpose, ranks, topology.MAX_CHANNELS)
+        # Models on different process groups may reduce at the same time, so they must not share.
+        scope = self._scope if self.purpose else self.parent.group_name
+        axis = Axis(
+            self.name, self.parent, self.device, purpose, ranks, topology.MAX_CHANNELS, scope
+        )
         axis.hosts = topology.Hosts([self.hosts.names[i] for i in members or range(self.size)])
         return axis
 
@@ -89,5 +101,5 @@ class ModelAxes:
         if ranks not in self._by_ranks:
             name = axis_name(mesh, dim, "tp")
             purpose = self._purpose(Axis(name, group, self._device))
-            self._by_ranks[ranks] = Axis(name, group, self._device, purpose)
+            self._by_ranks[ranks] = Axis(name, group, self._device, purpose, scope=group.group_name)
         return self._by_ranks[ranks]

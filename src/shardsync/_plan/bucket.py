@@ -9,6 +9,7 @@ Nothing that shapes the last three depends on the gradients at hand. A missing g
 zeros, and vectors of flags ride along as further tensors.
 """
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class BucketSpec(NamedTuple):
     replicas: Axis | None = None
     flags: Sequence[int] = ()  # the length of each vector of flags
     flag_axes: Sequence[Axis] = ()  # which the flags must cross, even if no gradient does
+    views_allowed: bool = False  # the results may be views of one buffer, as FSDP2's are
 
     @property
     def data_axes(self) -> list[Axis]:
@@ -84,9 +86,27 @@ class BucketPlan:
     shapes: Sequence[tuple[int, ...]]  # of each tensor after the DP stage
     data: Sequence[Stage]  # the DP stage: one collective, or one for each dtype of the inputs
     later: Sequence[Stage]
-    unfinished: Mapping[
-        int, Stage | None
-    ]  # after DP: each such tensor's last stage; flags have none
+    # The tensors that the DP stage does not finish, each with the stage that does. Flags have none.
+    unfinished: Mapping[int, Stage | None]
+
+    @functools.cached_property
+    def native(self) -> bool:
+        """Whether the DP stage is the backend's own reduction."""
+        return self.data[0].collective.choice.name == "native"
+
+    @functools.cached_property
+    def in_row(self) -> bool:
+        """Whether the sums can stay in the row that the backend gives. See `_reduce/row.py`.
+
+        fp16 cannot, since it must be divided partly after the sum to keep it from underflowing.
+        Neither can bf16 sums that a TP sum follows, since those must wait for it in fp32.
+        """
+        spec, dtype = self.spec, self.spec.reduce_dtype
+        if not (spec.views_allowed and self.native) or dtype == torch.float16:
+            return False
+        if spec.replicas is not None and self.later[0].collective.choice.name != "native":
+            return False
+        return dtype == spec.sum_dtype or len(self.later) == (spec.replicas is not None)
 
     def divisor(self, stage: Stage, divide_factor: float | None) -> float:
         """For `stage`'s last sum. In all, the sum is divided by the factor or else the DP ranks."""

@@ -5,6 +5,7 @@ parameters, but never modules.
 """
 
 import weakref
+from collections.abc import Sequence
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,7 +14,7 @@ from .._torch.heap import instances
 from .._torch.modules import parameters_of
 
 _ATTRIBUTE = "_shardsync_partial"
-version = 0  # plans made at an earlier version are stale
+version = 0  # rises with every mark, so that nobody need look for marks while it stays the same
 _index: dict[int, list[tuple["weakref.ref[nn.Module]", str]]] = {}  # by a parameter's `id`
 
 
@@ -59,6 +60,22 @@ def marked_mesh(places: list[tuple[nn.Module, str]]) -> DeviceMesh | None:
     """The mark on a parameter, given every module and name under which it is registered."""
     meshes = (vars(module).get(_ATTRIBUTE, {}).get(name) for module, name in places)
     return next((mesh for mesh in meshes if mesh is not None), None)
+
+
+class MarkedPlaces:
+    """The marks on one model's parameters. A mark on another model does not change `current`."""
+
+    def __init__(self, places: Sequence[list[tuple[nn.Module, str]]]) -> None:
+        self._places, self._version = places, -1
+        self._found: dict[int, DeviceMesh] = {}
+
+    def current(self) -> dict[int, DeviceMesh]:
+        """The mesh of each marked parameter, by the parameter's index in `places`."""
+        if self._version != version:
+            meshes = enumerate(map(marked_mesh, self._places))
+            self._found = {index: mesh for index, mesh in meshes if mesh is not None}
+            self._version = version
+        return self._found
 
 
 def _owners(parameter: nn.Parameter) -> list[tuple[nn.Module, str]]:

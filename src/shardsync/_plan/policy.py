@@ -7,7 +7,9 @@ from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Literal
 
-from shardsync_kernels import Kernels
+import torch
+
+from shardsync_kernels import Kernels, Slot, Wire, plan
 from shardsync_kernels.torch_ops import TorchKernels
 
 logger = logging.getLogger("shardsync")
@@ -31,8 +33,8 @@ class ReducePolicy:
         algorithm: `"exchange"` is an all-to-all and one fused local sum, in rank order.
             `"native"` is the backend's own reduce-scatter or all-reduce. `"two_level"` exchanges
             inside each host and then across hosts. On gloo, `"auto"` takes what sends least over
-            the slowest link. On NCCL it is `native`, except with a narrow wire, with peer memory,
-            or where an exchange saves many bytes in a host.
+            the slowest link. On any other backend it is `native`, unless the policy asks for a
+            narrow wire, for peer memory or for `accumulate="host"`.
         kernels: `"triton"`, `"numba"` or `"torch"`. `"auto"` is Triton on a GPU and Numba on the
             CPU, or torch where that is not installed.
         wire: `"exact"`, or a narrower format that is rounded stochastically.
@@ -77,6 +79,12 @@ class ReducePolicy:
                 "algorithm='native' cannot stop inside a host, as accumulate='host' must. "
                 "Use algorithm='auto', or accumulate='local'."
             )
+
+
+def allows_native(policy: ReducePolicy) -> bool:
+    """Whether `policy` asks for nothing that the backend's own reduction cannot give."""
+    plain = (policy.wire, policy.accumulate) == ("exact", "local") and policy.transport != "peer"
+    return plain and policy.algorithm in ("auto", "native")
 
 
 def as_code(policy: ReducePolicy) -> str:
@@ -127,11 +135,11 @@ def _numba_kernels(choice: str, device_type: str) -> Kernels:
         )
     try:
         from shardsync_kernels import numba_ops
-    except (ImportError, RuntimeError) as error:  # the latter if no cache folder can be written
+    except (ImportError, OSError, RuntimeError) as error:
         if choice == "numba":
             raise RuntimeError(
-                f"kernels='numba' needs Numba, and a folder for its cache ({error}). Install "
-                "shardsync's cpu extra, set NUMBA_CACHE_DIR, or use kernels='torch'."
+                f"kernels='numba' needs Numba ({error}). Install shardsync's cpu extra, or use "
+                "kernels='torch'."
             ) from error
         if getattr(error, "name", None) != "numba":
             logger.warning("Numba failed (%s); gradients are packed with torch operations", error)
@@ -159,4 +167,22 @@ def _triton_kernels(choice: str, device_type: str) -> Kernels:
             "TRITON_INTERPRET=1 is set, and the interpreter cannot follow addresses on a GPU. "
             "Unset it, or use kernels='torch'."
         )
-    return triton_ops.TritonKernels()
+    kernels = triton_ops.TritonKernels()
+    try:
+        if not triton_ops.INTERPRETED:
+            _launch_once(kernels, torch.device(device_type))
+    except Exception as error:  # Triton reports a missing compiler or header in many ways
+        if choice == "triton":
+            raise RuntimeError(
+                f"kernels='triton' cannot launch a kernel here ({error}). Triton needs a C "
+                "compiler and Python's headers. Install those, or use kernels='torch'."
+            ) from error
+        logger.warning("Triton cannot run (%s); gradients are packed with torch operations", error)
+        return TorchKernels()
+    return kernels
+
+
+def _launch_once(kernels: Kernels, device: torch.device) -> None:
+    """Triton builds its launcher with a C compiler at first use. That must not fail in backward."""
+    wire, tensor = Wire(torch.float32), torch.zeros(8, dtype=torch.float32, device=device)
+    kernels.pack(plan([Slot((8,))], 1, wire), [tensor], torch.empty_like(tensor)[None], wire)

@@ -5,17 +5,14 @@ from typing import Literal, NamedTuple
 
 Op = Literal["reduce-scatter", "all-reduce"]
 
-# Each peer of an exchange costs NCCL a connection and its buffers. `auto` stays within this many,
-# and an exchange that was asked for goes in rounds of this many.
+# Each peer of an exchange costs NCCL a connection and its buffers, so an exchange among more ranks
+# than this goes in several rounds.
 MAX_PEERS = 64
-# Saving less than this is a tie: it buys about as much time as a second launch costs.
-MIN_SAVING = 256 * 1024
-# An exchange's NCCL communicator is capped at this many channels, about as few as can fill NVLink.
-MAX_CHANNELS = 8
+# An exchange's NCCL communicator is capped at this many channels. Going by NCCL's source, sends and
+# receives need 16 to 32 of them to fill NVLink. `make gpu` tries other values.
+MAX_CHANNELS = 16
 # NCCL's buffers for one channel to one peer, outside torch's allocator. Estimated, not measured.
 CHANNEL_BYTES = 12 * 2**20
-# The communicator is worth its memory if this many buckets save as many bytes as it holds.
-PAYBACK_BUCKETS = 16
 # The backends and devices on which `auto` reads peer memory. A GPU belongs here once that has
 # passed `make gpu` on a real card.
 PEER_BY_DEFAULT = {("gloo", "cpu")}
@@ -109,16 +106,9 @@ def choose(asked: str, backend: str, hosts: Hosts, load: Load, peer: bool = Fals
         names = ["exchange", "two_level"] if hosts.nested and hosts.even else ["exchange"]
         best = min(names, key=lambda name: link_bytes(name, hosts, load))
         return Choice(best, "fewest bytes with a narrow wire")
-    if hosts.nested:
-        return Choice("native", "NCCL's own reduction uses the links between hosts best")
-    if hosts.world > MAX_PEERS:
-        return Choice("native", f"an exchange would have over {MAX_PEERS} peers")
-    exchange, native = (link_bytes(name, hosts, load) for name in ("exchange", "native"))
-    if native - exchange < MIN_SAVING:
-        return Choice("native", "nothing else sends notably fewer bytes")
-    if (native - exchange) * PAYBACK_BUCKETS < exchange_memory(hosts.world):
-        return Choice("native", "an exchange would save too little for its communicator's memory")
-    return Choice("exchange", f"{exchange / native:.0%} of native's bytes on the slowest link")
+    # An exchange sends fewer bytes for 16-bit gradients. But it needs a second communicator and a
+    # receive buffer, and is not known to be quicker. `compare` finds the jobs in which it is.
+    return Choice("native", f"the default on {backend}")
 
 
 def choose_transport(asked: str, backend: str, device_type: str, hosts: Hosts) -> Choice:

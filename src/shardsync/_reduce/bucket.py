@@ -50,6 +50,17 @@ class Bucket:
         self.tp_scatters.append(self._collectives[key].plan)
         return self._collectives[key]
 
+    def expect(self, expected: Sequence[Inputs], nbytes: int = 0) -> None:
+        """Let peer memory be sized for these inputs, and the DP stage's for at least `nbytes`.
+
+        Collective. Call it on all of a model's buckets before any of them is connected.
+        """
+        for plan in map(self.plan, expected):
+            for stage in plan.data:
+                self.collective(stage.collective).expect(nbytes)
+            for stage in plan.later:
+                self.collective(stage.collective).expect()
+
     def connect(self, expected: Sequence[Inputs]) -> None:
         """Make the communicators for these inputs, and peer memory for the first. Collective."""
         axes = [*self.spec.data_axes, *model_axes_of(self.spec.grads), *self.spec.flag_axes]

@@ -1,59 +1,35 @@
 """One bucket in one backward, from autograd's gradients to the targets."""
 
 import enum
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec
+from collections.abc import Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardsync_kernels.torch_ops import holds_nonfinite
 
+from .._comm.algorithms import Packed
 from .._plan.bucket import Inputs, Stage
 from .._torch.autograd import profiled
 from . import local
 from .bucket import Bucket
+from .row import ResultRow
 from .tp_scatter import tp_scatter
 
-_P = ParamSpec("_P")
 Targets = Sequence[torch.Tensor]
 
 
 class Progress(enum.Enum):
-    """Where a `Reduction` stands. It passes through these in order, unless it fails."""
+    """Where a `Reduction` stands. It passes through these in order."""
 
     FILLING = enum.auto()  # it has the gradients, and has copied none
-    IN_FLIGHT = enum.auto()  # packed
-    PARTIAL = enum.auto()  # summed over the first data-parallel axis
+    IN_FLIGHT = enum.auto()  # they are packed
+    PARTIAL = enum.auto()  # they are summed over the first data-parallel axis
     DONE = enum.auto()
-    FAILED = enum.auto()
 
 
-def _advances(
-    before: Progress,
-) -> Callable[
-    [Callable[Concatenate["Reduction", _P], None]], Callable[Concatenate["Reduction", _P], None]
-]:
-    """For the method that takes a reduction from `before` to the next state, or else to FAILED."""
-    after, failed = Progress(before.value + 1), Progress.FAILED
-
-    def decorate(
-        method: Callable[Concatenate["Reduction", _P], None],
-    ) -> Callable[Concatenate["Reduction", _P], None]:
-        @functools.wraps(method)
-        def advance(self: "Reduction", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-            assert self.progress is before, (
-                f"{method.__name__} on a reduction that is {self.progress}"
-            )
-            self.progress = failed
-            method(self, *args, **kwargs)
-            self.progress = after
-
-        return advance
-
-    return decorate
+_FILLING, _IN_FLIGHT, _PARTIAL, _DONE = Progress  # quicker to look up than an enum's attributes
 
 
 class Reduction:
@@ -64,95 +40,130 @@ class Reduction:
     """
 
     def __init__(self, bucket: Bucket, gradients: Sequence[torch.Tensor | None]) -> None:
-        self.bucket, self.progress = bucket, Progress.FILLING
+        self.bucket, self.progress = bucket, _FILLING
         self.tensors = list(gradients)  # plain and local, and from `pack` on followed by the flags
         self.watch: torch.Tensor | None = None  # for each tensor: this rank's held an inf or NaN
-        self.sums: dict[
-            int, torch.Tensor
-        ] = {}  # the flags, and what later stages have yet to finish
+        # By a tensor's index: the summed flags, and the sums that later stages have yet to finish.
+        self.sums: dict[int, torch.Tensor] = {}
+        self.row: ResultRow | None = None  # if the plan keeps the sums in one row
+        self._at_once = False  # `run` is taking it through every stage
         self._preparations: dict[int, local.Preparation] = {}
-        self._rows: list[torch.Tensor] = []
+        self._packed: list[Packed] = []  # one for each collective of the DP stage
         self._host_sums: Sequence[torch.Tensor] = ()
         with profiled("resolve"):
-            self._resolve()
+            if unready := local.unready(bucket.spec.grads, self.tensors):
+                self._resolve(unready)
 
-    @_advances(Progress.FILLING)
-    def pack(self, inputs: Inputs, flags: Sequence[Sequence[bool]]) -> None:
-        """Copy the gradients and `flags` into rows, unless a TP scatter must come first."""
+    def pack(
+        self, inputs: Inputs, flags: Sequence[Sequence[bool]], divide_factor: float | None = None
+    ) -> None:
+        """Copy the gradients and `flags` into rows, unless a TP scatter must come first.
+
+        The sum will be divided by `divide_factor`, or by default by the data-parallel ranks.
+        """
+        assert self.progress is _FILLING
         bucket, device = self.bucket, self.bucket.resources.device
         self.plan, bucket.inputs, bucket.tp_scatters = bucket.plan(inputs), inputs, []
-        self._own_flags = flags
+        self._own_flags, self._divide_factor = flags, divide_factor
         self.tensors += [f.encode(own, inputs.dtype, device) for f, own in zip(bucket.flags, flags)]
         if bucket.spec.policy.watch:
             self.watch = torch.zeros(len(self.tensors), dtype=torch.uint8, device=device)
-        if not any(each.steps for each in self._preparations.values()):
+        if not (self._preparations and any(each.steps for each in self._preparations.values())):
             self._pack(self.tensors)
             self.tensors = []
+        self.progress = _IN_FLIGHT
+
+    def scatter(self) -> Sequence[torch.Tensor] | None:
+        """The TP scatter, if one is due. Call it, or `sum_in_host`, before `reduce_data`.
+
+        If the sums will stay in one row, it returns their views, which can serve as the targets.
+        """
+        if not self._packed:
+            self._pack(tp_scatter(self.bucket, self.plan, self.tensors, self._preparations))
+        if not self.plan.in_row:
+            return None
+        self.row = ResultRow(self.bucket, self.plan, self._packed[0])
+        return self.row.views[: len(self.bucket.spec.grads)]
 
     def sum_in_host(self, earlier: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The TP scatter and the DP stage's first hop, whose sums are added to `earlier` ones.
 
-        Gives the sums, which `reduce_data` would go on from.
+        Returns the sums, which `reduce_data` would go on from.
         """
-        assert self.progress is Progress.IN_FLIGHT and not self._host_sums
-        self._scatter()
+        assert self.progress is _IN_FLIGHT and not self._host_sums
+        self.scatter()
         self._host_sums = [
-            self.bucket.collective(stage.collective).accumulate(rows, sums)
-            for stage, rows, sums in itertools.zip_longest(self.plan.data, self._rows, earlier)
+            self.bucket.collective(stage.collective).accumulate(packed, sums)
+            for stage, packed, sums in itertools.zip_longest(self.plan.data, self._packed, earlier)
         ]
         return self._host_sums
 
-    @_advances(Progress.IN_FLIGHT)
     def reduce_data(
-        self,
-        targets: Targets,
-        accumulate: Sequence[bool],
-        divide_factor: float | None = None,
-        earlier: "Reduction | None" = None,
+        self, targets: Targets, accumulate: Sequence[bool], earlier: "Reduction | None" = None
     ) -> None:
-        """The TP scatter and the DP stage. Fills the targets that need no later stage.
+        """The DP stage. It fills the targets that need no later stage, unless there is a `row`.
 
         The other sums are added to those of `earlier`, a reduction that was left PARTIAL.
         """
+        assert self.progress is _IN_FLIGHT
         plan, device = self.plan, self.bucket.resources.device
-        self._scatter()
+        if self.row is not None:
+            self.row.sum_shards(self._packed[0], earlier.row if earlier else None)
+            self.sums = {index: self.row.views[index] for index in plan.unfinished}
+            self.progress = _PARTIAL
+            return
         self.sums = earlier.sums if earlier else {
             index: torch.empty(size=plan.shapes[index], dtype=plan.spec.sum_dtype, device=device)
             for index in plan.unfinished
         }  # fmt: skip
-        outputs = [*targets, *[self._rows[0]] * (len(plan.shapes) - len(targets))]
+        # The places that `targets` does not fill are all among the unfinished.
+        outputs: list = [*targets, *[None] * (len(plan.shapes) - len(targets))]
         adding = [*accumulate, *[False] * (len(plan.shapes) - len(accumulate))]
         for index, tensor in self.sums.items():
             outputs[index], adding[index] = tensor, earlier is not None
-        for stage, rows in zip(plan.data, self._host_sums or self._rows):
-            picked = outputs if len(plan.data) == 1 else _pick(stage, outputs, rows.new_empty(0))
+        for number, stage in enumerate(plan.data):
+            picked = outputs
+            if len(plan.data) > 1:
+                picked = _pick(stage, outputs, torch.empty(0, device=device))
             collective = self.bucket.collective(stage.collective)
-            finish = collective.finish_sums if self._host_sums else collective.finish
-            finish(rows, picked, adding, plan.divisor(stage, divide_factor))
-        self._host_sums = ()
+            divisor = plan.divisor(stage, self._divide_factor)
+            if self._host_sums:
+                collective.finish_sums(self._host_sums[number], picked, adding, divisor)
+            else:
+                collective.finish(self._packed[number], picked, adding, divisor)
+        self._host_sums, self.progress = (), _PARTIAL
 
-    @_advances(Progress.PARTIAL)
-    def reduce_rest(
-        self, targets: Targets, accumulate: Sequence[bool], divide_factor: float | None = None
-    ) -> None:
+    def reduce_rest(self, targets: Targets, accumulate: Sequence[bool]) -> None:
         """The all-reduce over replicas and the TP sums. Fills the remaining targets."""
-        for stage in self.plan.later:
+        assert self.progress is _PARTIAL
+        plan, row, stages = self.plan, self.row, self.plan.later
+        if row is not None and plan.spec.replicas is not None:
+            row.sum_replicas()
+            stages = stages[1:]
+        for stage in stages:
+            # A tensor's last stage writes its target. The others write its sum back in place.
             members = [
-                (i, self.plan.unfinished[i] is stage) for i in stage.members if i is not None
+                (index, row is None and plan.unfinished[index] is stage)
+                for index in stage.members
+                if index is not None
             ]
             collective = self.bucket.collective(stage.collective)
             collective.finish(
                 collective.pack([self.sums[index] for index, _ in members]),
                 [targets[index] if last else self.sums[index] for index, last in members],
                 [last and accumulate[index] for index, last in members],
-                self.plan.divisor(stage, divide_factor),
+                plan.divisor(stage, self._divide_factor),
             )
+        if row is not None:
+            row.write(targets, accumulate)
+        self.progress = _DONE
 
     def run(self, flags: Sequence[Sequence[bool]], targets: Targets) -> None:
         """Every stage at once, overwriting `targets`. Only the summed flags are kept."""
-        adding, count = [False] * len(targets), len(targets)
+        adding, count, self._at_once = [False] * len(targets), len(targets), True
         with profiled("bucket", self.bucket.spec.grads[0].name if targets else "flags"):
             self.pack(self.bucket.inputs, flags)
+            self.scatter()
             self.reduce_data(targets, adding)
             self.reduce_rest(targets, adding)
         self.release()
@@ -160,7 +171,7 @@ class Reduction:
 
     def release(self) -> tuple[object, ...]:
         """Give up the inputs and the rows, for the caller to hold while a stream reads them."""
-        held, self.tensors, self._rows = (self.tensors, self._rows), [], []
+        held, self.tensors, self._packed = (self.tensors, self._packed), [], []
         return held
 
     def summed_flags(self, vector: int) -> torch.Tensor:
@@ -170,10 +181,9 @@ class Reduction:
         """For each presence flag, whether any rank set it. May synchronise the host."""
         return self.bucket.flags[0].anywhere(self._own_flags[0], self.summed_flags(0))
 
-    def _resolve(self) -> None:
+    def _resolve(self, unready: list[int]) -> None:
         """Check every gradient before any is touched, since redistributing one is a collective."""
         specs, tensors = self.bucket.spec.grads, self.tensors
-        unready = local.unready(specs, tensors)
         for index in unready:
             if (gradient := tensors[index]) is not None:
                 local.check(specs[index], gradient)
@@ -185,10 +195,6 @@ class Reduction:
             if preparation is not local.NONE and preparation != local.NONE:
                 self._preparations[index] = preparation
 
-    def _scatter(self) -> None:
-        if not self._rows:
-            self._pack(tp_scatter(self.bucket, self.plan, self.tensors, self._preparations))
-
     def _pack(self, scattered: list[torch.Tensor | None]) -> None:
         tensors, plan = list(scattered), self.plan
         for index, (_, divisor, contributes) in self._preparations.items():
@@ -196,9 +202,13 @@ class Reduction:
                 tensors[index] = None
             elif divisor != 1 and (tensor := tensors[index]) is not None:
                 tensors[index] = tensor.to(plan.spec.sum_dtype) / divisor
+        # Sums that stay in their row get no kernel after the backend's, so pack divides for them.
+        scale = 1 / (self._divide_factor or plan.spec.data_ranks) if plan.in_row else None
+        lasting = plan.in_row and plan.spec.op == "all-reduce"
         for stage in plan.data:
             picked = tensors if len(plan.data) == 1 else _pick(stage, tensors, None)
-            self._rows.append(self.bucket.collective(stage.collective).pack(picked, self.watch))
+            collective = self.bucket.collective(stage.collective)
+            self._packed.append(collective.pack(picked, self.watch, scale, lasting, self._at_once))
         for index, preparation in self._preparations.items() if self.watch is not None else ():
             if preparation.steps and (own := self.tensors[index]) is not None:
                 self.watch[index] = holds_nonfinite(own)  # type: ignore[index]  # pack saw the peers' too

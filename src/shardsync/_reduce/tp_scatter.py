@@ -33,13 +33,13 @@ def tp_scatter(
         if slots:
             slots.update((index, Slot(tuple(found[index].shape))) for index in flags)
             collective = bucket.tp_scatter(plan, axis, [*slots.values()], wide)
-            rows, dtype = (
-                collective.pack([found[i] for i in slots]),
-                collective.plan.request.reduce_dtype,
-            )
+            packed = collective.pack([found[index] for index in slots])
             for index, slot in slots.items():
-                found[index] = rows.new_empty(slot.shard_shape(axis.size, axis.rank), dtype=dtype)
-            collective.finish(rows, [found[index] for index in slots], [False] * len(slots))
+                shape = slot.shard_shape(axis.size, axis.rank)
+                found[index] = packed.rows.new_empty(
+                    shape, dtype=collective.plan.request.reduce_dtype
+                )
+            collective.finish(packed, [found[index] for index in slots], [False] * len(slots))
             wide = True  # what follows may hold sums
     return [found.get(index) for index in range(len(tensors))]
 

@@ -1,4 +1,7 @@
-"""The one place where a reduced gradient reaches `.grad`, and then the optimiser."""
+"""Setting `.grad` to a reduction's results, and stepping them in backward if that is asked for.
+
+Stock DDP sets `.grad` by itself. So does `_ddp/rounds.py`, under `create_graph` and on a failure.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol

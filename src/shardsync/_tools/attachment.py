@@ -1,5 +1,7 @@
 """`attach` and `detach`, for FSDP2, DDP and replicated models."""
 
+import contextlib
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -13,9 +15,11 @@ from .._ddp import attached
 from .._ddp.model_hooks import unhook_model
 from .._ddp.reducer import DDPReducer
 from .._fsdp import api as sharded
-from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy, require_local_accumulation
+from .._fsdp.trigger import trigger_of
+from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy
 from .._torch.ddp import reduced_by
 from .._torch.fsdp_group import ParamGroup, groups_of
+from .._torch.tensors import refuse_fake_mode
 from .._torch.version import check_version
 from .reducers import ddp_reducers_of
 
@@ -49,7 +53,7 @@ class Parts(NamedTuple):
 
 
 def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
-    """Reduce the gradients of every FSDP2 or DDP module in `model` with shardsync. Returns `model`.
+    """Reduce the gradients of every FSDP2 or DDP module in `model` with shardsync.
 
     Call it on every rank. Calling it again, or on a replicated model, changes only the policy. It
     warns of trainable parameters that nothing reduces.
@@ -58,35 +62,59 @@ def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
         model: A module that is sharded or wrapped in DDP, or a framework's wrapper around one.
         reduce: The `shardsync` module for the default policy, or a `ReducePolicy`.
 
+    Returns:
+        `model`. If it raises, nothing has changed.
+
     Raises:
+        TypeError: If an argument is not as above.
         ValueError: If `model` has neither, or its DDP has a communication hook of its own.
         RuntimeError: While `set_requires_all_reduce(False)` or `accumulate="host"` holds sums.
     """
     policy = as_policy(reduce, "To go back to stock, call shardsync.detach(model).")
     check_version()
-    attach_parts(Parts.of(model, "attach"), policy)
+    parts = Parts.of(model, "attach")
+    # A hook does its own sending, so a replicated rest that has one keeps its policy.
+    rest = [each for each in ddp_reducers_of(model) if parts.groups and each.hook_name is None]
+    attach_parts(parts, policy, rest)
+    for trigger in filter(None, map(trigger_of, parts.groups)):
+        trigger.watcher.watch_also(model)
     warn_of_unreduced(model)
     return model
 
 
-def attach_parts(parts: Parts, policy: ReducePolicy) -> None:
-    """All of them, or if one refuses, none."""
+def attach_parts(parts: Parts, policy: ReducePolicy, rest: Sequence[DDPReducer] = ()) -> None:
+    """Give `policy` to `parts` and to a sharded model's replicated `rest`: to all, or to none."""
+    refuse_fake_mode()
+    local = dataclasses.replace(policy, accumulate="local")
+    replicated = [*((each, policy) for each in parts.replicated), *((each, local) for each in rest)]
     for ddp in parts.wrappers:
         attached.check_attachable(ddp, policy)
-    if parts.replicated:
-        require_local_accumulation(policy, "replicate")
-    sharded.install(parts.groups, policy)
+    for reducer, wanted in replicated:
+        reducer.check_policy(wanted)
+    prepared = sharded.prepare(parts.groups, policy)
+    # Only this part involves other ranks, and so can still be refused. It is refused on all.
+    with contextlib.ExitStack() as undo:
+        for reducer, wanted in replicated:
+            before = reducer.options
+            reducer.reconfigure(before._replace(policy=wanted))
+            undo.callback(reducer.reconfigure, before)
+        undo.pop_all()
+    sharded.commit(prepared)
     for ddp in parts.wrappers:
         attached.attach(ddp, policy)
-    for reducer in parts.replicated:
-        reducer.reconfigure(reducer.planner.options._replace(policy=policy))
 
 
 def detach(model: _Module) -> _Module:
-    """Hand `model`'s reduction back to stock FSDP2 or DDP, or undo `replicate`. Returns `model`.
+    """Hand `model`'s reduction back to stock FSDP2 or DDP, or undo `replicate`.
 
     A model that was replicated is then a plain module, whose gradients stay on their rank. The
     replicated rest of a sharded model stays as it is. `enable` leaves a detached model alone.
+
+    Args:
+        model: What was given to `attach` or `replicate`, or a module that holds it.
+
+    Returns:
+        `model`.
 
     Raises:
         ValueError: If `model` is neither sharded, nor wrapped in DDP, nor replicated.
@@ -138,7 +166,9 @@ def warn_of_unreduced(model: nn.Module) -> None:
         cure = "Add or thaw them before the model is wrapped in DDP."
         if not wrappers:
             cure = (
-                "Add them before fully_shard, or call shardsync.replicate(model) to take them in."
+                "Add them before fully_shard, or call shardsync.replicate(model) to take them in, "
+                "after turning any DTensor that is replicated over the data-parallel ranks into a "
+                "plain parameter: nn.Parameter(p.to_local())."
             )
         warnings.warn(
             f"nothing reduces the gradients of {', '.join(names[:_MAX_LISTED])}{more}, so each "

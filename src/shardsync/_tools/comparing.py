@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._plan.agreement import host_name
 from .._plan.policy import Reduce, ReducePolicy, as_policy
 from .._plan.topology import Hosts
+from .._reduce import guard
 from .._torch import capture
 from .._torch.tensors import local_of
 from .._torch.version import check_version
@@ -61,9 +62,13 @@ def compare(
         policies: What to try. By default, those that make sense for these hosts and devices.
         repeats: The timed steps under each, taken in turns. One or two untimed steps precede each.
 
+    Returns:
+        A `Comparison`, which is the same on every rank and prints as a table with advice.
+
     Raises:
         TypeError, ValueError: If an argument is not as above, or stock could not reduce `model`.
-        RuntimeError: If `step` changes the weights or gives no gradient, or in mid-accumulation.
+        RuntimeError: If `step` changes the weights, gives no gradient or leaves one unreduced, or
+            if `model` is in the middle of an accumulation.
     """
     models = list(model) if isinstance(model, list | tuple) and model else [model]
     if not callable(step):
@@ -154,6 +159,7 @@ class _Race:
         measuring.reset_peak(self._device)
         self._step()
         record.peak_bytes = measuring.peak_bytes(self._device)
+        self._check_reduced()
         for name, parameter in self._parameters.items():
             got, want = _wide(parameter.grad), _wide(reference.get(name))
             record.squares[name] = float((got - want).norm()) ** 2, float(want.norm()) ** 2
@@ -167,6 +173,15 @@ class _Race:
         self._step()
         module.synchronize()
         return time.perf_counter() - start
+
+    def _check_reduced(self) -> None:
+        """A step that goes around the reduction would look the same under every policy."""
+        faults = from_everyone(guard.first_fault([*self._parameters.values()]))
+        if fault := next(filter(None, faults), None):
+            raise RuntimeError(
+                "step leaves gradients that nothing has reduced, so there is nothing to compare. "
+                f"An optimiser's step would give this warning: {fault}"
+            )
 
     def _check_weights(self) -> None:
         if changed := next(filter(None, from_everyone(self._snapshot.changed_weights()[:1])), None):

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from .._ddp.attached import HookReducer
-from .._ddp.reducer import DDPReducer
+from .._fsdp.reducer import FSDPReducer
 from .._plan.axis import Axis
 from .._plan.collective import CollectivePlan, native_bytes
 from .._plan.placement import resolve
@@ -83,22 +82,23 @@ def explain(model: nn.Module) -> Report:
 
     Call it after a backward: until then gradients' placements and the ranks' hosts are unknown.
 
+    Args:
+        model: A module in which shardsync reduces something.
+
+    Returns:
+        A `Report`, which prints as a table.
+
     Raises:
         ValueError: If shardsync reduces nothing in `model`.
     """
     names, found, sharded = names_of(model), [], []
     for reducer in reducers_of(model, "explain"):
-        hook, sparse = None, []
-        if isinstance(reducer, DDPReducer):
-            hook = reducer.protocol.comm_hook
-            sparse = [params[0].parameter for params, _ in reducer.planner.buckets.sparse]
-        elif isinstance(reducer, HookReducer):
-            sparse = [each.parameters()[0] for each in reducer.sent if each.bucket is None]
-        else:
-            sharded += [bucket for bucket, _ in reducer.buckets()]
-        for bucket, parameters in reducer.buckets():
+        buckets, sparse = reducer.buckets(), reducer.sparse_parameters()
+        if isinstance(reducer, FSDPReducer):
+            sharded += [bucket for bucket, _ in buckets]
+        for bucket, parameters in buckets:
             labels = [names.get(id(parameter), "a parameter") for parameter in parameters]
-            found.append(_bucket_report(bucket, labels, hook.name if hook else None))
+            found.append(_bucket_report(bucket, labels, reducer.hook_name))
         slow = "sparse: sent whole to every rank, and its size varies"
         rows = [ParameterReport(names.get(id(p), "a table"), "", "", "none", slow) for p in sparse]
         found += [BucketReport((row,), (), "torch") for row in rows]
@@ -164,7 +164,9 @@ def _spell(placements: Placements) -> str:
 
 def _stock_bytes(bucket: Bucket) -> dict[tuple[Axis, Op], int]:
     """Calculated for rings: one for each data axis, and one for each Partial gradient."""
-    spec, (wire, wider) = bucket.spec, bucket.inputs
+    # `native` always plans for the reduce dtype, whatever dtype the gradients came in.
+    native = bucket.plan(bucket.inputs).native
+    spec, (wire, wider) = bucket.spec, bucket.fresh if native else bucket.inputs
     totals: dict[tuple[Axis, Op], int] = {}
 
     def add(axis: Axis, op: Op, nbytes: int) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from .._ddp import attached
 from .._ddp.reducer import DDPReducer
 from .._ddp.registry import OWNER
-from .._fsdp.reducer import reducer_of
+from .._fsdp.trigger import reducer_of, trigger_of
 from .._reduce.reducer import Reducer
 from .._torch.fsdp_group import groups_of
 
@@ -52,7 +52,11 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
     It serves stock FSDP2 and DDP too. Under DDP the block must hold the forward as well.
 
+    Args:
+        model: A sharded, wrapped or replicated model, or a module that holds one.
+
     Raises:
+        TypeError: If `model` is no module.
         ValueError: If nothing reduces `model`'s gradients.
     """
     if not isinstance(model, nn.Module):
@@ -81,9 +85,14 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 def reset(model: nn.Module) -> None:
     """Drop all of `model`'s gradients, reduced or not, and whatever a failed backward left behind.
 
-    Call it on every rank, with the outermost module.
+    Every rank must call it, once. Under DDP and `replicate` it also completes the backward in which
+    other ranks may be waiting for this one. They then get NaN for gradients.
+
+    Args:
+        model: The outermost module.
 
     Raises:
+        TypeError: If `model` is no module.
         ValueError: If shardsync reduces nothing in `model`.
     """
     reducers = reducers_of(model, "reset")
@@ -91,8 +100,11 @@ def reset(model: nn.Module) -> None:
         group.abandon_iteration()
         for param in group.params():
             param.drop_gradient()
+        if (trigger := trigger_of(group)) is not None:
+            trigger.reset()
     for reducer in reducers:
-        reducer.reset()
+        if isinstance(reducer, DDPReducer | attached.HookReducer):
+            reducer.reset()
         if reducer.writer.stepper is not None:
             reducer.writer.stepper.begin_step()
     model.zero_grad()

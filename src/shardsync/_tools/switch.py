@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._ddp import attached
+from .._ddp import attached, ddp_watcher
 from .._ddp.ddp_hook import ddp_hook
 from .._fsdp.api import is_decided
 from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_code, as_policy, logger
-from .._torch import ddp as stock
 from .._torch import first_forward
 from .._torch.autograd import compiled_autograd_is_on
 from .._torch.fsdp_group import groups_of
+from .._torch.tensors import refuse_fake_mode
 from .._torch.version import check_version
 from .attachment import Parts, attach_parts, warn_of_unreduced
 from .foreign import ForeignModels
@@ -41,6 +41,26 @@ class _Switch:
         self.seen: dict[str | None, None] = {}  # all that was reported, for the message at exit
         self.report_to_run: Report | None = None  # under `shardsync run`, which gives that message
         self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._expected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # DDPs yet to run
+
+    def expect(self, ddp: DistributedDataParallel) -> None:
+        """Watch a new DDP already, in case the script only ever calls `ddp.module`."""
+        if self.policy is not None and not self.paused:
+            with contextlib.suppress(ValueError, RuntimeError):  # `take` will say why
+                refuse_fake_mode()
+                attached.check_attachable(ddp, self.policy)
+                ddp_watcher.watch(ddp)
+                self._expected.add(ddp)
+
+    def expect_none(self) -> None:
+        for ddp in list(self._expected):
+            self._stop_expecting(ddp)
+
+    def _stop_expecting(self, ddp: nn.Module) -> None:
+        """Unless it has been attached, `ddp` is left to stock, and its reductions go unseen."""
+        if isinstance(ddp, DistributedDataParallel) and attached.state_of(ddp) is None:
+            ddp_watcher.unwatch(ddp)
+        self._expected.discard(ddp)
 
     def take(self, model: nn.Module) -> bool:
         """Attach `model` if that is possible, and return False if it should be offered again.
@@ -66,6 +86,7 @@ class _Switch:
             if self.rank == 0:
                 _say(f"shardsync has taken over {what}, with {as_code(self.policy)}")
             ours = True
+        self._stop_expecting(model)
         self._report(None if ours else what)
         return True
 
@@ -82,7 +103,7 @@ class _Switch:
         """
         if ddp in self._taken and attached.state_of(ddp) is not None:
             self._taken.discard(ddp)
-            stock.renew_reducer(ddp, finish_backward=True)
+            attached.detach(ddp)
             if hook is not ddp_hook:
                 _warn(f"{type(ddp.module).__name__} from DDP", "it has a communication hook now")
 
@@ -125,7 +146,10 @@ def enable(reduce: Reduce = DEFAULT) -> None:
     policy = as_policy(reduce, "To end it, call shardsync.disable().")
     check_version()
     if _switch.policy is None:
-        _switch.listeners.callback(first_forward.listen(_switch.take, _switch.give_way))
+        _switch.listeners.callback(
+            first_forward.listen(_switch.take, _switch.expect, _switch.give_way)
+        )
+        _switch.listeners.callback(_switch.expect_none)
         _switch.listeners.callback(ForeignModels(_switch.leave).remove)
         atexit.register(_warn_if_unused)
     _switch.policy, _switch.touched = policy, True

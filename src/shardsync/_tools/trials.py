@@ -10,14 +10,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._ddp import attached
+from .._ddp import attached, ddp_watcher
 from .._ddp.ddp_hook import ddp_hook
 from .._ddp.model_hooks import hook_model, unhook_model
 from .._ddp.reducer import DDPReducer
 from .._fsdp import api as sharded
 from .._fsdp.root import RootState
+from .._fsdp.trigger import trigger_of
 from .._plan.agreement import union
-from .._plan.policy import ReducePolicy, require_local_accumulation, select_kernels
+from .._plan.policy import ReducePolicy
 from .._torch import ddp as stock
 from .._torch.fsdp_group import ParamGroup
 from .attachment import Parts, check_detachable
@@ -51,7 +52,7 @@ class Trials:
         for ddp in wrappers:
             attached.check_detachable(ddp)
         for reducer in replicated:
-            if reducer.protocol.comm_hook is not None:
+            if reducer.hook_name is not None:
                 raise ValueError("model has a communication hook, so no policy would be used")
             if any(isinstance(parameter, DTensor) for parameter in reducer.parameters()):
                 raise ValueError(
@@ -62,8 +63,8 @@ class Trials:
             for ddp in wrappers:
                 attached.check_attachable(ddp, policy)
             for reducer in replicated:
-                require_local_accumulation(policy, "replicate")
-                select_kernels(policy.kernels, reducer.axis.device.type)
+                reducer.check_policy(policy)
+            sharded.prepare(groups, policy)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -72,14 +73,15 @@ class Trials:
             for group in self.parts.groups:
                 stack.callback(setattr, group, "sync", group.sync)
                 stack.callback(RootState.put, group, RootState.take(group))
-                if (reducer := sharded.reducer_of(group)) is not None:
-                    stack.callback(group.install, reducer)
-                    group.uninstall()
+                if (trigger := trigger_of(group)) is not None:
+                    stack.callback(trigger.install)
+                    trigger.uninstall()
             for ddp in self.parts.wrappers:
                 stack.callback(
                     _put_back, ddp, attached.state_of(ddp), ddp.require_forward_param_sync
                 )
                 stock.renew_reducer(ddp, finish_backward=False)
+                ddp_watcher.unwatch(ddp)
             for replica in self.parts.replicated:
                 stack.callback(hook_model, replica)
                 unhook_model(replica)
@@ -96,6 +98,7 @@ class Trials:
                 sharded.install(groups, policy)
             for ddp in wrappers:
                 stack.callback(stock.renew_reducer, ddp, finish_backward=False)
+                stack.callback(ddp_watcher.unwatch, ddp)
                 if policy is not None:
                     attached.attach(ddp, policy)
             for replica in replicated:
@@ -117,7 +120,7 @@ class Trials:
 
         with self.under(ReducePolicy()), contextlib.ExitStack() as stack:
             trainable = {
-                replica: [p for p in replica.planner.registry.parameters if p.requires_grad]
+                replica: [p for p in replica.parameters() if p.requires_grad]
                 for replica in self.parts.replicated
             }
             for parameter in [each for found in trainable.values() for each in found]:
@@ -128,7 +131,7 @@ class Trials:
             self._finds_unused[replica] = True in union([replica.axis], {len(counts) > 1})
 
     def _stock_for(self, replica: DDPReducer) -> Callable[..., None]:
-        _, bucket_bytes, buffers = replica.planner.options
+        _, bucket_bytes, buffers = replica.options
         hooked = stock.HookedDDP(
             replica.model, replica.axis.group, bool(buffers),
             bucket_cap_mb=min(bucket_bytes / 2**20, 2**20),
@@ -155,9 +158,8 @@ def _end_trial(groups: Sequence[ParamGroup], error_type: object, *_: object) -> 
         for param in group.params():
             param.drop_gradient()
     for group in groups:
-        if (reducer := sharded.reducer_of(group)) is not None:
-            reducer.retire()
-            group.uninstall()
+        if (trigger := trigger_of(group)) is not None:
+            trigger.uninstall()
         RootState.take(group)
 
 
@@ -165,6 +167,7 @@ def _put_back(ddp: DistributedDataParallel, state: object, syncs_buffers: bool) 
     ddp.require_forward_param_sync = syncs_buffers
     if state is not None:
         ddp.register_comm_hook(state, ddp_hook)
+        ddp_watcher.watch(ddp)
     stock.forbid_backward(
         ddp,
         "shardsync.compare was called between this backward and its forward, so DDP cannot reduce "

@@ -1,17 +1,22 @@
 """Autograd's engine: where a backward pass is, when it ends, and the hooks that it runs."""
 
 import contextlib
+import inspect
+import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Variable
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 current_node: Callable[[], Node | None] = torch._C._current_autograd_node
 will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
@@ -19,6 +24,8 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 outside_functorch = torch._C._DisableFuncTorch
 Future = torch._C.Future  # the base of `torch.futures.Future`, and what collectives return
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+_RUN_BACKWARD = inspect.unwrap(_engine_run_backward).__code__
 _NOTHING = contextlib.nullcontext()
 
 
@@ -35,9 +42,23 @@ def compiled_autograd_is_on() -> bool:
     return bool(torch._dynamo.config.compiled_autograd or compiled.compiled_autograd_enabled)
 
 
+def never_compiled(function: _F) -> _F:
+    """Keep `torch.compile` out of a hook that autograd calls, and out of all that the hook calls.
+
+    Unlike `torch.compiler.disable` it adds no wrapper, so it costs nothing for each call.
+    """
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def node_number(node: Node) -> int:
     """Nodes are numbered in the order in which a thread makes them."""
     return node._sequence_nr()
+
+
+def profiler_is_on() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def profiled(name: str, label: str = "") -> contextlib.AbstractContextManager[Any]:
@@ -52,6 +73,31 @@ def accumulation_hooks(parameter: nn.Parameter) -> Mapping[int, Callable[[nn.Par
     return parameter._post_accumulate_grad_hooks or {}
 
 
+def gradient_hooks(parameter: nn.Parameter) -> Mapping[int, Callable[[torch.Tensor], object]]:
+    """What `register_hook` has registered."""
+    return parameter._backward_hooks or {}
+
+
+@contextlib.contextmanager
+def as_trainable(parameter: nn.Parameter) -> Iterator[bool]:
+    """Let a frozen parameter take hooks for later. Gives False if it can never be thawed."""
+    inexact = parameter.is_floating_point() or parameter.is_complex()
+    if parameter.requires_grad or not inexact or parameter.is_inference():
+        yield parameter.requires_grad
+        return
+    with temporarily_clear_interpreter_stack():  # `torch.func` forbids this change
+        parameter.requires_grad_(True)
+        try:
+            yield True
+        finally:
+            parameter.requires_grad_(False)
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward ends, before those that are queued later."""
+    Variable._execution_engine.queue_callback(callback)
+
+
 def hook_first(parameter: nn.Parameter, hook: Callable[[nn.Parameter], None]) -> RemovableHandle:
     """Register a post-accumulate-grad hook that runs before all others."""
     handle = parameter.register_post_accumulate_grad_hook(hook)
@@ -64,9 +110,23 @@ def hook_first(parameter: nn.Parameter, hook: Callable[[nn.Parameter], None]) ->
 
 def hook_gradient(parameter: nn.Parameter, hook: Callable[[Any], None]) -> RemovableHandle:
     """`parameter.register_hook`, which also works after `swap_tensors`."""
-    handle = parameter.register_hook(hook)
+    handle = parameter.register_hook(unserializable_hook(hook))
     parameter._backward_hooks = parameter._backward_hooks
     return handle
+
+
+def _backward_on_another_thread() -> bool:
+    """Slow. It is asked only after a failure, or by a thread that overlaps another's backward."""
+    tops = [frame for key, frame in sys._current_frames().items() if key != threading.get_ident()]
+    return any(
+        frame.f_code is _RUN_BACKWARD for top in tops for frame, _ in traceback.walk_stack(top)
+    )
+
+
+def waits_for_backward(thread: int) -> bool:
+    """Whether `thread` has called backward, and autograd is running that on a device's thread."""
+    top = sys._current_frames().get(thread)
+    return top is not None and top.f_code is _RUN_BACKWARD
 
 
 class BackwardPass:
@@ -80,7 +140,9 @@ class BackwardPass:
     @property
     def failed(self) -> bool:
         """Whether a pass was entered, and raised before `on_end` had returned."""
-        return self._callback is not None and (self._callback() is None or not in_backward())
+        if self._callback is None:
+            return False
+        return self._callback() is None or not (in_backward() or _backward_on_another_thread())
 
     @property
     def running(self) -> bool:
@@ -114,11 +176,13 @@ class _Callback:
         self.last_in_line_on: int | None = None  # a thread
         self.handles: list[RemovableHandle] = []
 
+    @never_compiled
     def queue(self, *_: object) -> None:
         while self.handles:
             self.handles.pop().remove()
-        Variable._execution_engine.queue_callback(self)
+        at_end_of_pass(self)
 
+    @never_compiled
     def __call__(self) -> None:
         if self.owner._callback is None or self.owner._callback() is not self:
             return

@@ -27,21 +27,68 @@ from . import version
 c10d: Any = dist.distributed_c10d
 _PREFIX = "shardsync-"
 _BROADCAST_BYTES = 64 * 2**20
+_INHERITED_CONFIG = (
+    "net_name", "traffic_class", "blocking", "cga_cluster_size", "min_ctas", "max_ctas",
+)  # fmt: skip
 
 default_group = c10d._get_default_group
+default_store = c10d._get_default_store
 # torch 2.13 renamed these three.
 all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_ALL_TO_ALL = (
-    "all_to_all_single" if hasattr(dist.ProcessGroup, "all_to_all_single") else "alltoall_base"
+_ALL_TO_ALL, _REDUCE_SCATTER = (
+    new if hasattr(dist.ProcessGroup, new) else old
+    for new, old in [
+        ("all_to_all_single", "alltoall_base"),
+        ("reduce_scatter_single", "_reduce_scatter_base"),
+    ]
 )
-_BLOCKING = c10d.AllToAllOptions()
-_BLOCKING.asyncOp = False  # NCCL then runs on the current stream
+
+
+def _blocking(options: Any) -> Any:
+    options.asyncOp = False  # NCCL then runs on the current stream
+    return options
+
+
+# These three call the group directly. The argument checks of torch's functions of the same names
+# take longer than the calls themselves. The default operation of a reduction is the sum.
+_EXCHANGE = _blocking(c10d.AllToAllOptions())
+_SCATTER = _blocking(c10d.ReduceScatterOptions())
+_REDUCE = _blocking(c10d.AllreduceOptions())
 
 
 def all_to_all(group: dist.ProcessGroup, send: torch.Tensor, receive: torch.Tensor) -> None:
-    """`dist.all_to_all_single` without its argument checks, which cost more than the call."""
-    if (work := getattr(group, _ALL_TO_ALL)(receive, send, [], [], _BLOCKING)) is not None:
+    if (work := getattr(group, _ALL_TO_ALL)(receive, send, [], [], _EXCHANGE)) is not None:
+        work.wait()
+
+
+def reduce_scatter(group: dist.ProcessGroup, rows: torch.Tensor, total: torch.Tensor) -> None:
+    if (work := getattr(group, _REDUCE_SCATTER)(total, rows, _SCATTER)) is not None:
+        work.wait()
+
+
+def all_reduce(group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
+    if (work := group.allreduce([tensor], _REDUCE)) is not None:
+        work.wait()
+
+
+def send_and_receive(
+    group: dist.ProcessGroup,
+    gloo: bool,
+    tag: int,
+    sends: Sequence[tuple[int, torch.Tensor]],
+    receives: Sequence[tuple[int, torch.Tensor]],
+) -> None:
+    """Point-to-point messages, each with its peer's rank in `group`, all under way at once."""
+    if gloo:  # which has nothing to batch, so torch's checks of a batch can be spared
+        works = [group.recv([tensor], peer, tag) for peer, tensor in receives]
+        works += [group.send([tensor], peer, tag) for peer, tensor in sends]
+    else:
+        works = dist.batch_isend_irecv([
+            dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+        ])  # fmt: skip
+    for work in works:
         work.wait()
 
 
@@ -97,13 +144,15 @@ def own_group(
     like: dist.ProcessGroup,
     device: torch.device,
     max_channels: int | None = None,
+    scope: str = "",
 ) -> dist.ProcessGroup:
-    """The group of `ranks` for `purpose`, made once, with the backend and timeout of `like`.
+    """The group of `ranks` for `purpose`, made once, with the backend and the options of `like`.
 
     Making it blocks until all of `ranks` do. `max_channels` caps an NCCL communicator's channels.
+    Callers that pass different texts as `scope` get different groups.
     """
     backend = backend_name(like, device)
-    digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((ranks, max_channels, scope)).encode()).hexdigest()[:16]
     name = f"{_PREFIX}{purpose}-{backend}-{digest}"
     # A copy, since the garbage collector may destroy a dropped model's groups meanwhile.
     for group, known in c10d._world.pg_names.copy().items():
@@ -111,24 +160,40 @@ def own_group(
             return group
     if backend == "mpi":
         raise ValueError("MPI cannot make a group without the whole job. Use gloo or NCCL.")
+    if getattr(c10d, "_use_torchcomms_enabled", bool)() and len(ranks) < dist.get_world_size():
+        raise RuntimeError(
+            f"shardsync needs a process group of its own for ranks {list(ranks)}, and with "
+            "torchcomms a group can only be made by the whole job. Unset "
+            "TORCH_DISTRIBUTED_USE_TORCHCOMMS, or leave this model to stock."
+        )
 
-    their_options, timeout, options = _options(like, device), timeout_of(like, device), None
+    timeout, options = timeout_of(like, device), None
     if backend.startswith("nccl"):
-        options = c10d.ProcessGroupNCCL.Options()
-        options.is_high_priority_stream = getattr(their_options, "is_high_priority_stream", False)
-        options._timeout = timeout
-        if max_channels is not None:
-            options.config.max_ctas = max_channels
+        options = _nccl_options(_options(like, device), timeout, max_channels)
     _leave_out_of_count()
     with _unbound(default_group()):
         group, _ = c10d._new_process_group_helper(
             len(ranks), ranks.index(dist.get_rank()), list(ranks), dist.Backend(backend),
-            c10d._get_default_store(), name, backend_options=options, timeout=timeout,
+            default_store(), name, backend_options=options, timeout=timeout,
             pg_tag=name,  # or functional collectives could take it for the user's on these ranks
             device_id=_bound(device) if options else None, group_desc=f"{_PREFIX}{purpose}",
         )  # fmt: skip
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def _nccl_options(parents: Any, timeout: timedelta, max_channels: int | None) -> Any:
+    """Options that keep a new communicator on the network and the settings of its parent."""
+    options = c10d.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = getattr(parents, "is_high_priority_stream", False)
+    options._timeout = timeout
+    for name in _INHERITED_CONFIG:
+        if (value := getattr(getattr(parents, "config", None), name, None)) is not None:
+            setattr(options.config, name, value)
+    if max_channels is not None:
+        options.config.max_ctas = max_channels
+        options.config.min_ctas = min(options.config.min_ctas, max_channels)
+    return options
 
 
 def _bound(device: torch.device) -> torch.device:

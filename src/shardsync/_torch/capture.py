@@ -4,6 +4,7 @@ A replay repeats the kernels and their arguments, and runs no Python. So a captu
 no device value, upload nothing, and use only tables that outlive the graph.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -16,9 +17,18 @@ WARM_UP = (
 _kept: dict[int, Any] = {}
 
 
+@functools.cache
+def _accelerator() -> Any:
+    """The device module that this build of torch could capture graphs on, such as `torch.xpu`."""
+    device = torch.accelerator.current_accelerator()
+    module = None if device is None else torch.get_device_module(device)
+    return module if hasattr(module, "is_current_stream_capturing") else None
+
+
 def capturing() -> bool:
     """Whether the current stream is being captured."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    module = _accelerator()
+    return module is not None and module.is_initialized() and module.is_current_stream_capturing()
 
 
 def refuse(what: str, cure: str) -> None:

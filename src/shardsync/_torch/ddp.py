@@ -1,13 +1,16 @@
 """Stock DistributedDataParallel: its communication hook, and its reducer in C++."""
 
 import contextlib
+import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.hooks import unserializable_hook
 
@@ -21,14 +24,48 @@ def running_ddp() -> DDP | None:
 
 
 def ddp_around(model: nn.Module) -> DDP | None:
-    """The wrapper of `model`, if it has one. Slow."""
-    return next((ddp for ddp in instances(DDP) if children_of(ddp).get("module") is model), None)
+    """The wrapper of `model`, if it has one.
+
+    A module has no reference to its wrapper, so a first call searches the heap. It also has torch
+    report every later wrapping, so that `no_sync` on a bare module does not search at each step.
+    """
+    _note_later_wrappers()
+    known = _wrappers.get(model)
+    if known is None or ((ddp := known()) is not None and ddp.module is not model):
+        found = (ddp for ddp in instances(DDP) if children_of(ddp).get("module") is model)
+        ddp = next(found, None)
+        _wrappers[model] = (lambda: None) if ddp is None else weakref.ref(ddp)
+    return ddp
+
+
+_wrappers: "weakref.WeakKeyDictionary[nn.Module, Callable[[], DDP | None]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@functools.cache
+def _note_later_wrappers() -> None:
+    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "module" and isinstance(parent, DDP) and child is not None:
+            _wrappers[child] = weakref.ref(parent)
+
+    register_module_module_registration_hook(note)
 
 
 def ddp_with_hook_state(state: object) -> DDP | None:
     """The wrapper whose communication hook has `state`. Slow, but a hook is not told."""
     hooked = ((ddp, each) for ddp in instances(DDP) for _, each in vars(ddp).get("_comm_hooks", ()))
     return next((ddp for ddp, each in hooked if each is state), None)
+
+
+def is_joining(ddp: DDP) -> bool:
+    """Whether ranks that have run out of data may be calling the hook outside any backward."""
+    return ddp._join_config.enable
+
+
+def finalized_manually(ddp: DDP) -> bool:
+    """Whether the user, and not the end of backward, makes `ddp` wait for its buckets."""
+    return vars(ddp).get("_require_manual_backward_finalization", False)
 
 
 def divides_by_active_ranks(ddp: DDP) -> bool:
@@ -95,7 +132,7 @@ def renew_reducer(ddp: DDP, finish_backward: bool) -> None:
         names = ddp._build_debug_param_to_name_mapping(parameters)
         ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
     ddp._comm_hooks, ddp._has_rebuilt_buckets = [], False
-    if vars(ddp).get("_require_manual_backward_finalization"):
+    if finalized_manually(ddp):
         ddp.require_manual_backward_finalization = True  # type: ignore[misc]
     if ddp.static_graph:
         ddp._static_graph_delay_allreduce_enqueued = False
@@ -103,8 +140,26 @@ def renew_reducer(ddp: DDP, finish_backward: bool) -> None:
         ddp.logger._set_static_graph()  # type: ignore[union-attr]
 
 
+def empty_buckets(ddp: DDP) -> list[dist.GradBucket]:
+    """New buckets like those that `ddp` sends. There are none if it has a sparse one."""
+    try:
+        return ddp.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        return []
+
+
+def match_unused_parameters(ddp: DDP) -> None:
+    """Take part in the all-reduce by which ranks that finish a backward find unused parameters."""
+    if ddp.find_unused_parameters and not ddp.static_graph:
+        ddp.process_group.allreduce(ddp.reducer._get_local_used_map()).wait()
+
+
 def abandon_backward(ddp: DDP) -> None:
+    """Let `ddp` start the next step alike on every rank, wherever each has stopped."""
     ddp.reducer._reset_state()
+    ddp.require_forward_param_sync = True
 
 
 def forbid_backward(ddp: DDP, reason: str) -> None:

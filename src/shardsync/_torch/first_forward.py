@@ -24,11 +24,14 @@ _NEEDED = {
 
 
 def listen(
-    on_model: Callable[[nn.Module], bool], on_comm_hook: Callable[[DDP, object], None]
+    on_model: Callable[[nn.Module], bool],
+    on_new_ddp: Callable[[DDP], None],
+    on_comm_hook: Callable[[DDP, object], None],
 ) -> Callable[[], None]:
     """Call `on_model` with each FSDP root and each DDP, at each forward until it returns True.
 
-    `on_comm_hook` is called before a DDP takes a communication hook, with that hook.
+    `on_new_ddp` is called once a DDP has been built. `on_comm_hook` is called before a DDP takes a
+    communication hook, with that hook.
 
     Returns:
         The function that ends both.
@@ -60,11 +63,16 @@ def listen(
         notice(ddp)
         return stock(ddp, *args, **kwargs)
 
+    def build(stock: Callable[..., None], ddp: DDP, /, *args: Any, **kwargs: Any) -> None:
+        stock(ddp, *args, **kwargs)
+        on_new_ddp(ddp)
+
     def register(stock: Callable[..., None], ddp: DDP, /, state: object, hook: object) -> None:
         on_comm_hook(ddp, hook)
         stock(ddp, state, hook)
 
     replace(FSDPState, "_lazy_init", lazy_init, _always)
+    replace(DDP, "__init__", build)
     replace(DDP, "_pre_forward", before_use, _has_python_reducer)
     # A DDP with the Python reducer calls this when it is built. Its forward may never run eagerly.
     replace(DDP, "_register_accum_grad_hook", before_use)

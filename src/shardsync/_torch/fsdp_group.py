@@ -26,11 +26,13 @@ _GROUP_NAMES = """post_backward pre_backward pre_forward finalize_backward resha
     gradient_divide_factor _training_state _all_reduce_hook _all_reduce_hook_stream
     _reduce_scatter_comm _all_gather_result _post_forward_indices _module_fqn"""
 _STATE_NAMES = "_training_state _state_ctx _comm_ctx _register_pre_backward_hook _modules"
-_SETTERS = {
-    "DefaultReduceScatter": None,
-    "SymmMemReduceScatter": "set_symm_mem_for_comm",
-    "ProcessGroupAllocReduceScatter": "set_allocate_memory_from_process_group_for_comm",
-}
+_DEFAULT_COMMS = (
+    type(None),
+    _fsdp_collectives.DefaultReduceScatter,
+    getattr(_fsdp_collectives, "DefaultAllReduce", None),
+)
+# These reduce as the default does, and differ only in the memory that they allocate.
+_ALLOCATING_COMMS = ("SymmMemReduceScatter", "ProcessGroupAllocReduceScatter")
 _DEFAULT_INPUT_FN = getattr(_fsdp_collectives, "_default_reduce_scatter_input_fn", None)
 
 untyped: Callable[[], Any] = getattr(dist, "_spmd_no_typecheck", contextlib.nullcontext)
@@ -58,7 +60,9 @@ def groups_of(*modules: nn.Module) -> list["ParamGroup"]:
 class GroupHooks(Protocol):
     """What an installed group calls, in the order of a step."""
 
-    stage_pass: str
+    @property
+    def keeps_dtypes(self) -> bool:
+        """Whether autograd is to leave gradients' dtypes alone in a backward that does not sync."""
 
     def before_forward(self) -> None: ...
     def note_inputs(self, inputs: object) -> None: ...
@@ -78,6 +82,15 @@ class Settings(NamedTuple):
     fill_unused: bool
     hook: Callable[[torch.Tensor], None] | None
     buffers: int
+    scatter_comm: Any  # what the user has set in place of the default reduce-scatter, or None
+    replicas_comm: Any  # and in place of HSDP's all-reduce
+
+    @property
+    def custom_setter(self) -> str:
+        """The setter by which the user has replaced a collective itself, or an empty string."""
+        if type(self.scatter_comm).__name__ not in ("NoneType", *_ALLOCATING_COMMS):
+            return "set_custom_reduce_scatter"
+        return "" if self.replicas_comm is None else "set_custom_all_reduce"
 
 
 class ParamGroup:
@@ -115,6 +128,11 @@ class ParamGroup:
         """The same for all groups of one `fully_shard` call."""
         return self._state
 
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        """The modules of that call."""
+        return self._state._modules
+
     def params(self) -> list[ShardedParam]:
         return [ShardedParam(param) for param in self._inner.fsdp_params]
 
@@ -130,22 +148,14 @@ class ParamGroup:
         return None if dim is None else (info.mesh, dim, getattr(info, f"{kind}_process_group"))
 
     def settings(self) -> Settings:
-        inner = self._inner
-        setter = _SETTERS.get(
-            type(inner._reduce_scatter_comm).__name__, "set_custom_reduce_scatter"
-        )
-        if type(vars(inner).get("_all_reduce_comm")).__name__ not in (
-            "NoneType",
-            "DefaultAllReduce",
-        ):
-            setter = "set_custom_all_reduce"
-        if vars(inner).get("_prepare_reduce_scatter_inputs") not in (None, _DEFAULT_INPUT_FN):
-            setter = "set_reduce_scatter_input_fn"
-        if setter:
+        """The settings as they are now. Raises for the one that shardsync cannot honour."""
+        fields = vars(self._inner)
+        if fields.get("_prepare_reduce_scatter_inputs") not in (None, _DEFAULT_INPUT_FN):
             raise NotImplementedError(
-                f"{setter} was called on {self.name}, but shardsync does that module's "
-                "reduction itself. Remove the call, or shardsync.detach that module."
+                f"set_reduce_scatter_input_fn was called on {self.name}, but shardsync packs that "
+                "module's gradients itself. Remove the call, or shardsync.detach that module."
             )
+        inner, replicas = self._inner, fields.get("_all_reduce_comm")
         return Settings(
             inner.reduce_grads,
             inner.all_reduce_grads,
@@ -153,6 +163,8 @@ class ParamGroup:
             getattr(inner, "reduce_scatter_unused_params", False),
             inner._all_reduce_hook,
             getattr(inner, "reduce_scatter_max_input_buffers", 1),
+            None if type(scatter := inner._reduce_scatter_comm) in _DEFAULT_COMMS else scatter,
+            None if type(replicas) in _DEFAULT_COMMS else replicas,
         )
 
     def scatter_group(self) -> dist.ProcessGroup:
@@ -181,6 +193,11 @@ class ParamGroup:
     def was_gathered(self) -> bool:
         """Whether the parameters have ever been unsharded."""
         return any("_unsharded_param" in vars(param) for param in self._inner.fsdp_params)
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the modules hold the sharded parameters, and no gathered copy is kept."""
+        return self._inner.is_sharded
 
     @property
     def resharded_after_forward(self) -> bool:
@@ -258,19 +275,23 @@ class ParamGroup:
             reducer.reset()
 
         def set_unsharded_grad_dtypes(*args: Any, **kwargs: Any) -> None:
-            # As for a backward that syncs: shardsync casts a whole group's gradients at once.
-            # Not in a pipeline's weight pass, which assigns `.grad` after the dtype is restored.
+            # torch makes autograd widen the gradients of a backward that does not sync.
             syncs = inner.reduce_grads
-            inner.reduce_grads = syncs or reducer.stage_pass != "weight"
-            stock._set_unsharded_grad_dtypes(inner, *args, **kwargs)
-            inner.reduce_grads = syncs
+            inner.reduce_grads = syncs or reducer.keeps_dtypes
+            try:
+                stock._set_unsharded_grad_dtypes(inner, *args, **kwargs)
+            finally:
+                inner.reduce_grads = syncs
 
         def register_pre_backward_hook(output: Any) -> Any:
+            # With per-parameter meshes, one module has several groups and only one such method.
             register = type(state)._register_pre_backward_hook
-            if hidden := reducer.hidden_outputs(output):
+            found = (group.hooks.hidden_outputs(output) for group in siblings if group.hooks)
+            if hidden := next(filter(None, found), None):
                 register(state, hidden)
             return register(state, output)
 
+        siblings = _groups_of_state(state)
         vars(inner).update(
             _shardsync=reducer,
             pre_forward=pre_forward,
@@ -288,7 +309,8 @@ class ParamGroup:
         names = "_shardsync pre_forward pre_backward post_backward finalize_backward"
         for name in (*names.split(), "_reset_iter_state", "_set_unsharded_grad_dtypes"):
             vars(self._inner).pop(name, None)
-        vars(self._state).pop("_register_pre_backward_hook", None)
+        if not any(group.hooks for group in _groups_of_state(self._state)):
+            vars(self._state).pop("_register_pre_backward_hook", None)
 
     def abandon_iteration(self) -> None:
         """Return torch's own state to idle. torch 2.13 can do this for a root module only."""

@@ -16,8 +16,8 @@ FOLLOWS_GRAD_DTYPE = hasattr(FSDPParam, "unsharded_grad_dtype")
 _PARAM_NAMES = """sharded_param unsharded_accumulated_grad fsdp_placement padded_sharded_param_size
     offload_to_cpu pin_memory is_dtensor _sharding_spec _orig_size _module_info _param_fqn
     mp_policy"""
-# Where a sum over microbatches lies apart from `.grad`. From 2.15 it does only during backward.
-_KEPT = "_shardsync_sum" if FOLLOWS_GRAD_DTYPE else "unsharded_accumulated_grad"
+# Up to 2.14, a sum over microbatches that needs a wider dtype lies apart from `.grad`, here.
+_KEPT = "unsharded_accumulated_grad"
 _NOT_GATHERED = SimpleNamespace(grad=None)  # for a parameter that has never been unsharded
 
 
@@ -37,7 +37,6 @@ class ShardedParam:
         self.padded_shape: torch.Size = inner.padded_sharded_param_size
         self.offloaded: bool = inner.offload_to_cpu
         self.pinned: bool = inner.pin_memory
-        self.widened = False  # its gradient has been cast for a sum, and so came in another dtype
         self.placed = None
         if inner.is_dtensor:
             spec = getattr(inner, "_unsharded_dtensor_spec", None) or inner._tp_spec
@@ -85,24 +84,6 @@ class ShardedParam:
         # `__init__` sets nothing, and takes longer than the rest of a parameter's reduction.
         return DTensor.__new__(DTensor, shard, self._inner._sharding_spec, requires_grad=False)
 
-    @property
-    def fresh(self) -> torch.Tensor | None:
-        """The unsharded parameter's `.grad`."""
-        return self._fields.get("_unsharded_param", _NOT_GATHERED).grad
-
-    @fresh.setter
-    def fresh(self, gradient: torch.Tensor | None) -> None:
-        self._fields.get("_unsharded_param", _NOT_GATHERED).grad = gradient
-
-    @property
-    def kept(self) -> torch.Tensor | None:
-        """A sum of earlier gradients, to which `fresh` has yet to be added."""
-        return self._fields.get(_KEPT)
-
-    @kept.setter
-    def kept(self, total: torch.Tensor | None) -> None:
-        self._fields[_KEPT] = total
-
     def holds_gradient(self) -> bool:
         fresh = self._fields.get("_unsharded_param", _NOT_GATHERED).grad
         return fresh is not None or self._fields.get(_KEPT) is not None
@@ -117,30 +98,28 @@ class ShardedParam:
             return DTensor.from_local(gradient, mesh, placements, shape=shape, stride=stride)  # type: ignore[arg-type]
         return gradient
 
-    def set_aside(self, total: torch.Tensor) -> None:
-        """If `.grad` is the sum `total`, make room there until `keep_gradient`."""
-        if self.fresh is total:
-            self.fresh, self.kept = None, total
-
     def keep_gradient(self) -> None:
-        """Accumulate in the reduce dtype, where torch does, so that `detach` loses nothing."""
-        gradient = self._merge()
-        if FOLLOWS_GRAD_DTYPE:  # `ParamGroup.restore_grad_dtypes` widens what is not wide yet
-            if self.kept is not None:
-                self.fresh, self.kept = gradient, None
-        elif gradient is not None and gradient.dtype != self.reduce_dtype:
-            self.fresh, self.kept = None, gradient.to(self.reduce_dtype)
+        """Accumulate as the installed torch does, so that backward and `detach` find the same.
+
+        From 2.15 the sum stays in `.grad`, and `ParamGroup.restore_grad_dtypes` widens it.
+        """
+        if FOLLOWS_GRAD_DTYPE or (gradient := self._merge()) is None:
+            return
+        if gradient.dtype != self.reduce_dtype:
+            self.drop_gradient()
+            self._fields[_KEPT] = gradient.to(self.reduce_dtype)
 
     def drop_gradient(self) -> None:
         self._fields[_KEPT] = self._fields.get("_unsharded_param", _NOT_GATHERED).grad = None
 
     def _merge(self) -> torch.Tensor | None:
-        kept = self._fields.get(_KEPT)
-        fresh = self._fields.get("_unsharded_param", _NOT_GATHERED).grad
+        """Add the last backward's gradient to the kept sum, if there are both. Gives the total."""
+        unsharded = self._fields.get("_unsharded_param", _NOT_GATHERED)
+        kept, fresh = self._fields.get(_KEPT), unsharded.grad
         if kept is None or fresh is None:
             return fresh if kept is None else kept
         if kept.is_sparse:
-            kept = self.kept = kept.to_dense()
+            kept = self._fields[_KEPT] = kept.to_dense()
         kept += fresh
-        self.fresh = None
+        unsharded.grad = None
         return kept

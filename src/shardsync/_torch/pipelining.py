@@ -1,41 +1,60 @@
 """The backward passes of `torch.distributed.pipelining`, which no hook of autograd's sees whole.
 
 Schedules such as zero-bubble split backward into an "input" and a "weight" pass. Both run through
-`torch.autograd.grad`, and the second adds to `.grad` by hand.
+`torch.autograd.grad`, and the second adds to `.grad` by hand. A stage does not tell its modules
+which pass it is running, so its method for backward is wrapped.
 """
 
+import functools
 import sys
-import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, Protocol
 
-Listener = Callable[[str], AbstractContextManager[object]]  # of "full", "input" or "weight"
+from torch import nn
 
-
-def listen_to_calling_stage(key: object, listener: Listener) -> None:
-    """If a pipeline stage is running this forward, run each of its backward passes in `listener`.
-
-    It replaces an earlier listener with the same `key`.
-    """
-    if "torch.distributed.pipelining.stage" not in sys.modules:
-        return
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "forward_maybe_with_nosync":
-            _listeners(frame.f_locals["self"])[key] = listener
-            return
+from .version import require
 
 
-def _listeners(stage: Any) -> dict[object, Listener]:
-    if "_shardsync" not in vars(stage):
-        listeners: dict[object, Listener] = {}
-        run = stage.backward_maybe_with_nosync
+class Listener(Protocol):
+    """What reduces some modules, and must know when a stage splits their backward."""
 
-        def backward(backward_type: str, *args: object, **kwargs: object) -> object:
-            with ExitStack() as stack:
-                for listener in listeners.values():
-                    stack.enter_context(listener(backward_type))
-                return run(backward_type, *args, **kwargs)
+    def modules(self) -> Sequence[nn.Module]:
+        """It hears of every stage that holds one of these."""
 
-        vars(stage).update(_shardsync=listeners, backward_maybe_with_nosync=backward)
-    return stage._shardsync
+    def around_split_backward(self, kind: str) -> AbstractContextManager[object]:
+        """A context for the "input" or the "weight" pass."""
+
+
+_listeners: "weakref.WeakKeyDictionary[Listener, None]" = weakref.WeakKeyDictionary()
+
+
+def listen(listener: Listener) -> None:
+    """Call it at each forward, since pipelining may be imported at any time before that."""
+    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
+        _wrap_stages(module)
+        _listeners[listener] = None
+
+
+def stop_listening(listener: Listener) -> None:
+    _listeners.pop(listener, None)
+
+
+@functools.cache
+def _wrap_stages(module: Any) -> None:
+    require(module, "_PipelineStageBase")
+    require(module._PipelineStageBase, "backward_maybe_with_nosync")
+    stock = module._PipelineStageBase.backward_maybe_with_nosync
+
+    @functools.wraps(stock)
+    def backward(stage: Any, backward_type: str, *args: object, **kwargs: object) -> object:
+        with ExitStack() as stack:
+            if backward_type != "full" and _listeners:
+                inside = set(stage.submod.modules())
+                for listener in list(_listeners):
+                    if not inside.isdisjoint(listener.modules()):
+                        stack.enter_context(listener.around_split_backward(backward_type))
+            return stock(stage, backward_type, *args, **kwargs)
+
+    module._PipelineStageBase.backward_maybe_with_nosync = backward

@@ -4,15 +4,18 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+_FAKE = (
+    "shardsync cannot reduce fake tensors, which have no memory. Make the estimate with stock "
+    "FSDP2 or DDP: leave shardsync out, or call shardsync.detach(model) first."
+)
 
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
-assert_async = torch._assert_async
 stored_values = torch.Tensor._values  # of a sparse tensor that need not be coalesced
 root_mesh = DeviceMesh._get_root_mesh
 
@@ -26,23 +29,31 @@ class Placed(NamedTuple):
     data_axes: Collection[int] = ()
 
 
+def refuse_fake_mode() -> None:
+    """Raise inside `FakeTensorMode`, in which ranks could not even compare their plans."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        raise RuntimeError(_FAKE)
+
+
+def assert_async(condition: torch.Tensor, message: str) -> None:
+    """Fail on the device unless `condition` holds, without making the host wait.
+
+    CUDA refuses a message of 255 bytes or more even if the condition holds, so the end of a longer
+    one is cut off. Put whatever varies in length, such as a parameter's name, last.
+    """
+    torch._assert_async(condition, message.encode()[:254].decode(errors="ignore"))
+
+
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, outside autograd. Any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def placed_like(model: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """The contiguous `local` as this rank's part of a tensor that is placed as `model` is."""
-    if not isinstance(model, DTensor):
-        return local
-    meta = TensorMeta(model.shape, make_contiguous_strides_for(model.shape), local.dtype)
-    spec = DTensorSpec(model.device_mesh, model.placements, meta)
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
-
-
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """A dense tensor whose memory holds `tensor`'s values."""
     if type(tensor) is not torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            raise RuntimeError(_FAKE)
         if isinstance(tensor, AsyncCollectiveTensor):
             tensor = tensor.wait()
         elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, which knows how to copy itself

@@ -31,7 +31,7 @@ def require(owner: object, names: str) -> None:
     """Raise unless torch's object `owner` has all the attributes in `names`."""
     if missing := [name for name in names.split() if not hasattr(owner, name)]:
         detail = f", whose {type(owner).__name__} lacks {', '.join(missing)}"
-        raise _refusal(detail, "Or pass reduce=None for stock FSDP2.")
+        raise _refusal(detail, "Or leave this model to stock.")
 
 
 def _refusal(detail: str, alternative: str) -> RuntimeError:

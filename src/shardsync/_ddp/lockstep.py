@@ -1,0 +1,81 @@
+"""Noticing ranks that have fallen out of step, because one ran a backward that the others did not.
+
+Such a backward pairs with the other ranks' next one, and every later round then mixes gradients of
+different steps. The sign is a round before which some ranks have stepped an optimiser and others
+have not. That alone proves nothing, since a rank may get its weights from one that steps. So the
+ranks then compare their weights for a few rounds.
+"""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+
+from .._plan.agreement import union
+from .._torch import capture
+from .._torch.heap import instances
+from .._torch.tensors import local_of
+from .header import Header
+from .planner import Planner
+
+# More than one, because a first step at a learning rate of 0 changes no weight.
+_ROUNDS_TO_COMPARE = 3
+
+
+class Lockstep:
+    """Follows the optimiser's steps on the model of `planner`."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._stepped: bool | None = None  # since the last round; None if that would mean nothing
+        self._ever_stepped = False
+        self._has_optimizer = True  # until a search has found none
+        self._rounds_to_compare = 0
+
+    def note_step(self) -> None:
+        if self._stepped is not None:
+            self._stepped = True
+
+    def forget(self) -> None:
+        """Say nothing in the next header, as after a failure that made ranks skip a step."""
+        self._stepped = None
+
+    def report(self, header: Header) -> Header:
+        """`header`, with whether this rank has stepped since its last round."""
+        stepped, self._stepped = self._stepped, False
+        not_stepped = stepped is False and self._has_optimizer
+        return header._replace(stepped=stepped is True, not_stepped=not_stepped)
+
+    def check(self, header: Header, own: Header) -> None:
+        """Raise on every rank if they are out of step. Collective, if `header` gives cause."""
+        planner = self._planner
+        self._ever_stepped |= own.stepped
+        missed_unseen = False  # this rank has missed a step that would not have moved its weights
+        if header.stepped and header.not_stepped:
+            if own.not_stepped:
+                group = _param_group_with(planner.registry.index.keys())
+                self._has_optimizer = group is not None
+                missed_unseen = self._ever_stepped and bool(group and group.get("lr") == 0)
+            if True in union(planner.axes, {own.not_stepped and self._has_optimizer}):
+                self._rounds_to_compare = _ROUNDS_TO_COMPARE
+        if not self._rounds_to_compare or capture.capturing():
+            return
+        self._rounds_to_compare -= 1
+        weights = [local_of(p).detach().real for p in planner.registry.parameters]
+        sums = [each.sum(dtype=torch.float64).item() for each in weights]
+        differ = len(union([planner.axis], {repr(sums)})) > 1
+        if True in union(planner.axes, {differ or missed_unseen}):
+            self._rounds_to_compare = 0
+            raise RuntimeError(
+                "shardsync: some ranks have stepped the optimiser since their last backward and "
+                "others have not, so gradients of different steps were mixed, in the last step "
+                "too. Put a backward that only some ranks run, as for a saliency map, under "
+                "shardsync.no_sync(model), or use torch.autograd.grad."
+            )
+
+
+def _param_group_with(ids: Set[int]) -> dict[str, Any] | None:
+    """An optimiser's group with any of the parameters with these `id`s, if there is one. Slow."""
+    optimizers = instances(torch.optim.Optimizer)
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return next((group for group in groups if not ids.isdisjoint(map(id, group["params"]))), None)
