@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "kernels", "reduction", "training", "slow_link", "accumulation",
     "host", "clipping", "wires", "convergence", "links",
+    "pretrained",  # last, since it downloads a model and so is the one that fails without a network
 ]  # fmt: skip
 
 if __name__ == "__main__":
