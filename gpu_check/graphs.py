@@ -21,16 +21,29 @@ from shardsync._torch.tensors import local_of
 
 from .results import checking
 
-WIDTH, MAX_NORM, WARM_UP = 96, 1e-3, 2
+WIDTH, MAX_NORM, BUCKET_MB = 96, 1e-3, 0.04
+# Eager steps before the capture, by front end. DDP times its first ten steps with CUDA events, and
+# a capture cannot wait for those.
+WARM_UP = {"fully_shard": 2, "replicate": 2, "attached DDP": 11}
+# Each policy, and the relative error that it may give any one gradient.
 POLICIES = {
+    "auto": (ReducePolicy(), 1e-4),
     "native": (ReducePolicy("native"), 1e-4),
     "exchange": (ReducePolicy("exchange"), 1e-4),
     "int8": (ReducePolicy(wire="int8"), 5e-2),
-    "peer": (ReducePolicy(transport="peer"), 1e-4),  # last, so that a hang costs nothing else
+    "peer": (ReducePolicy(transport="peer"), 1e-4),
 }
+OWN_FRONT_ENDS = ("fully_shard", "replicate")
+CASES = [
+    *((how, name) for name in ("native", "exchange", "int8") for how in OWN_FRONT_ENDS),
+    *(("attached DDP", name) for name in ("auto", "native", "exchange")),
+    *((how, "peer") for how in OWN_FRONT_ENDS),  # last, so that a hang costs no other result
+]
 
 
 class Model(nn.Module):
+    """A few layers, and one more that forward never uses."""
+
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
@@ -43,14 +56,16 @@ class Model(nn.Module):
         return self.out(x).square().mean()
 
 
-def graphed(model: nn.Module, step: Callable[[], Any], device: str) -> Callable[[], Any]:
+def graphed(
+    model: nn.Module, step: Callable[[], Any], warm_up: int, device: str
+) -> Callable[[], Any]:
     """Warm `step` up and capture it. On the CPU, a replay is the step run as if captured."""
 
     def eager() -> None:
         model.zero_grad()
         step()
 
-    for _ in range(WARM_UP):
+    for _ in range(warm_up):
         eager()
     if device == "cpu":
         return mock.patch.object(capture, "capturing", lambda: True)(eager)
@@ -63,10 +78,17 @@ def graphed(model: nn.Module, step: Callable[[], Any], device: str) -> Callable[
 
 
 def check(how: str, policy: ReducePolicy, limit: float, mesh: DeviceMesh, device: str) -> float:
-    model = Model().to(device)
+    """Compare three replays with a single process, and return the largest relative error."""
+    model: nn.Module = Model().to(device)
+    # DDP's search for unused parameters makes the host wait, so it cannot be captured.
+    model.unused.requires_grad_(how != "attached DDP")
+    watched = model.layers[0]
     single = copy.deepcopy(model).double()
     if how == "replicate":
-        shardsync.replicate(model, reduce=policy, bucket_mb=0.04)
+        shardsync.replicate(model, reduce=policy, bucket_mb=BUCKET_MB)
+    elif how == "attached DDP":
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB)
+        shardsync.attach(model, reduce=policy)
     else:
         for module in (*model.layers, model):
             shardsync.fully_shard(module, mesh=mesh, reduce=policy)
@@ -76,7 +98,7 @@ def check(how: str, policy: ReducePolicy, limit: float, mesh: DeviceMesh, device
         model(x).backward()
         shardsync.clip_grad_norm_(model, MAX_NORM)
 
-    replay, errors, results = graphed(model, step, device), [], []
+    replay, errors, results = graphed(model, step, WARM_UP[how], device), [], []
     for seed in (1, 2, 2):
         batch = torch.randn(mesh.size(), *x.shape, generator=torch.manual_seed(seed)).to(device)
         x.copy_(batch[dist.get_rank()])
@@ -85,7 +107,7 @@ def check(how: str, policy: ReducePolicy, limit: float, mesh: DeviceMesh, device
         single(batch.double()).backward()
         nn.utils.clip_grad_norm_(single.parameters(), MAX_NORM)
         errors.append(parity.error(model, single))
-        results.append(local_of(model.layers[0].weight.grad).clone())
+        results.append(local_of(watched.weight.grad).clone())
     assert max(errors) < limit, f"off by {max(errors):.1e}, where {limit:.0e} is allowed"
     if policy.wire != "exact":
         assert not torch.equal(*results[1:]), "two replays were rounded with the same noise"
@@ -93,14 +115,14 @@ def check(how: str, policy: ReducePolicy, limit: float, mesh: DeviceMesh, device
 
 
 def run(device: str) -> None:
+    """Run and record every case, on this rank."""
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     # A graph cannot be captured on the default stream.
     with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
-        for name, (policy, limit) in POLICIES.items():
-            for how in ("fully_shard", "replicate"):
-                with checking(f"{how}, {name}", dist.get_rank() == 0) as data:
-                    data["error"] = check(how, policy, limit, mesh, device)
-                gc.collect()  # NCCL cannot shut down while a graph refers to it
+        for how, name in CASES:
+            with checking(f"{how}, {name}", dist.get_rank() == 0) as data:
+                data["error"] = check(how, *POLICIES[name], mesh, device)
+            gc.collect()  # NCCL cannot shut down while a graph refers to it
 
 
 if __name__ == "__main__":

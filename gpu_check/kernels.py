@@ -23,7 +23,7 @@ WORLD = 3  # whose rows, on every wire, start on 16-byte boundaries
 def run_all(
     kernels: Kernels, memory: Guarded, slots: Sequence[Slot], wire: Wire, seed: int
 ) -> list[torch.Tensor]:
-    """Every kernel once. Gives all that they wrote; on an exact wire, checks it too."""
+    """Run every kernel, and return all that they wrote. On an exact wire, check that too."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     layout, rank = plan(slots, WORLD, wire), rng.randrange(WORLD)
     key = torch.tensor(rng.getrandbits(63), device=memory.device) if wire.narrow else None
@@ -64,6 +64,7 @@ def run_all(
 
 
 def beyond_32_bits(kernels: Kernels) -> None:
+    """Pack and reduce a gradient whose last indices do not fit in 32 bits."""
     gradient = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device="cuda")
     gradient[-1] = 7
     wire = Wire(torch.bfloat16)

@@ -27,14 +27,14 @@ POLICIES = {
     "int8": ReducePolicy(wire="int8"),
     "peer": ReducePolicy(transport="peer"),
 }
-STEPS = 3  # `replicate` overlaps from its second
+STEPS = 3  # `replicate` overlaps its buckets with backward only from the second step
 NARROW_LIMIT = 5e-2
 
 
 def parallelise(
     layout: str, model: Transformer, policy: ReducePolicy, flat: DeviceMesh, grid: DeviceMesh
 ) -> tuple[nn.Module, DeviceMesh]:
-    """What to call, and the mesh over which the batch is divided."""
+    """Apply `layout`. Returns the module to call, and the mesh over which the batch is divided."""
     if layout == "FSDP x TP":
         tensor_parallel(model, grid["inner"])
         return shard(model, grid["outer"], reduce=policy), grid["outer"]
@@ -51,13 +51,14 @@ def parallelise(
 
 
 def worst_error(layout: str, policy: ReducePolicy, meshes: Any, device: str) -> float:
+    """The largest relative error of a gradient, in a first step and in one that accumulates."""
     single, model = Transformer(CONFIG).to(device, torch.float64), Transformer(CONFIG).to(device)
     if layout == HOST_SUMS:
         policy = dataclasses.replace(policy, accumulate="host")
     wrapped, mesh = parallelise(layout, model, policy, *meshes)
     errors = []
     for step, batch in zip(range(STEPS), text.batches(text.load(), 8, length=16)):
-        if step == 1:  # and the last step adds to this one
+        if step == 1:  # the third backward then adds to the second's gradients
             model.zero_grad()
             single.zero_grad()
         if layout == HOST_SUMS:
@@ -71,6 +72,7 @@ def worst_error(layout: str, policy: ReducePolicy, meshes: Any, device: str) -> 
 
 
 def run(device: str, peer: bool) -> None:
+    """Run and record every layout, with peer memory or else with every other policy."""
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     flat = init_device_mesh(device, (4,))
     grid = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))

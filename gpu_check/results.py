@@ -9,24 +9,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-FILE = "GPU_CHECK_RESULTS"  # the environment variable that names the part's file
-DEADLINE = "GPU_CHECK_DEADLINE"  # and the one with the `time.time()` at which it will be killed
+# The environment variables in which a part finds its file of results, and the `time.time()` at
+# which it will be killed.
+FILE, DEADLINE = "GPU_CHECK_RESULTS", "GPU_CHECK_DEADLINE"
+
+Result = dict[str, Any]  # the arguments of one call to `record`
 
 # "missed" is a right result below a target of speed. It does not fail the run.
 PASSED, MISSED, SKIPPED, FAILED = "passed", "missed", "skipped", "FAILED"
 
 
 def record(check: str, status: str, detail: str = "", **data: Any) -> None:
+    """Write one result. If `data` has a `line`, the table shows the result under that name."""
     with open(os.environ[FILE], "a") as file:
         print(json.dumps({"check": check, "status": status, "detail": detail, **data}), file=file)
 
 
 def seconds_left() -> float:
+    """How long this part has until it is killed."""
     return float(os.environ[DEADLINE]) - time.time()
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """Without a last line that a kill has cut short."""
+def read(path: Path) -> list[Result]:
+    """The results in a part's file. A last line that a kill has cut short is left out."""
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 

@@ -15,6 +15,7 @@ TINY = {REFERENCE: llama_block(8, 16)[:2]}
 
 
 def compare(device: str) -> None:
+    """Record each kernel's speed beside a device copy and stock, and whether it is on target."""
     gpu = device == "cuda"
     cases, worlds, repeats = (benchmark.buckets(1), (8, 64), 9) if gpu else (TINY, (2,), 2)
     for row in benchmark.compare(cases, worlds, device, select_kernels("triton", device), repeats):
@@ -28,7 +29,7 @@ def compare(device: str) -> None:
 
 
 def sweep(device: str) -> None:
-    """Each kernel's line in the table is the best setting so far."""
+    """Try launch parameters until time is short. The table shows each kernel's best."""
     gpu, best = device == "cuda", dict[str, float]()
     shapes = (benchmark.buckets(1) if gpu else TINY)[REFERENCE]
     settings = benchmark.SETTINGS if gpu else benchmark.SETTINGS[:1]
