@@ -15,5 +15,7 @@ def allow_fsdp() -> None:
         if kwargs.get("fsdp_plugin") is not None:
             state.distributed_type = DistributedType.FSDP
             state.fsdp_plugin = kwargs["fsdp_plugin"]
+            if state.mixed_precision != "no":  # as accelerate does on a GPU
+                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
 
     AcceleratorState.__init__ = keep_plugin

@@ -74,3 +74,17 @@ def _set_factor_and_sum(module: FSDPModule, factor: float) -> None:
 
 
 FSDPModule.set_gradient_divide_factor = _set_factor_and_sum
+
+
+# torchtitan's Linear multiplies bf16 matrices into an fp32 gradient, with `out_dtype`. torch has
+# those two products only on GPUs.
+@torch.library.impl("aten::mm.dtype", "CPU")
+def _mm(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+    return a.to(out_dtype) @ b.to(out_dtype)
+
+
+@torch.library.impl("aten::addmm.dtype_out", "CPU")
+def _addmm(
+    total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
+    return torch.addmm(total, a.to(out_dtype), b.to(out_dtype), **options)

@@ -5,6 +5,7 @@ Run: torchrun --nproc-per-node 4 -m shardsync run examples/torchtitan_trainer.py
 
 import argparse
 import importlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -30,9 +31,11 @@ LENGTH = 32
 
 
 class NoTokenizer(Configurable):
+    """Takes the tokenizer's place, since `Bytes` yields tokens already."""
+
     @dataclass(kw_only=True, slots=True)
     class Config(Configurable.Config):
-        pass
+        """There is nothing to set."""
 
     def __init__(self, config: Config, tokenizer_path: str) -> None:
         pass
@@ -43,7 +46,7 @@ class Bytes(BaseDataLoader):
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
-        pass
+        """There is nothing to set."""
 
     def __init__(self, config: Config, dp_rank: int, dp_world_size: int, **unused: Any) -> None:
         text = torch.tensor(list(topics["types"].encode())) * 131 % 2048
@@ -69,12 +72,17 @@ class Bytes(BaseDataLoader):
         self.done = state_dict["done"]
 
 
-def configure(family: str, tp: int, pp: int, ep: int) -> Trainer.Config:
+def configure(
+    family: str, tp: int, pp: int, ep: int, accumulate: int, defer: bool, bf16: bool
+) -> Trainer.Config:
+    """Build the trainer's configuration from the command line's arguments."""
+    dp = int(os.environ["WORLD_SIZE"]) // (tp * pp)
     parallelism = ParallelismConfig(  # FSDP2 takes the ranks that these leave
         tensor_parallel_degree=tp,
         pipeline_parallel_degree=pp,
         num_pp_microbatches=pp,
         expert_parallel_degree=ep,
+        fsdp_defer_gradient_reduction=defer,
     )
     model = importlib.import_module(f"torchtitan.models.{family}").build_model_config(
         "debugmodel", parallelism=parallelism, seq_len=LENGTH, attn_backend="flex"
@@ -98,7 +106,8 @@ def configure(family: str, tp: int, pp: int, ep: int) -> Trainer.Config:
             steps=3,
             max_context_length=LENGTH,
             num_tokens_per_microbatch_per_dp_rank=LENGTH,
-            mixed_precision_param="float32" if ON_CPU else "bfloat16",
+            num_tokens_per_train_step=LENGTH * pp * dp * accumulate,
+            mixed_precision_param="bfloat16" if bf16 or not ON_CPU else "float32",
             disable_cuda_graphs=True,
         ),
         debug=DebugConfig(seed=0),
@@ -112,6 +121,9 @@ if __name__ == "__main__":
     parser.add_argument("family", choices=["llama3", "deepseek_v3"])
     for axis in ("--tp", "--pp", "--ep"):
         parser.add_argument(axis, type=int, default=1)
+    parser.add_argument("--accumulate", type=int, default=1, help="microbatches in a step")
+    parser.add_argument("--defer", action="store_true", help="reduce only after the last of them")
+    parser.add_argument("--bf16", action="store_true", help="compute in bf16 on the CPU too")
     init_logger()
     trainer = configure(**vars(parser.parse_args())).build()
     trainer.train()

@@ -10,7 +10,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
 
-def main(fsdp: bool) -> None:
+def main(fsdp: bool, bf16: bool) -> None:
     on_cpu = not torch.cuda.is_available()
     if fsdp and on_cpu:
         import accelerate_cpu
@@ -30,6 +30,7 @@ def main(fsdp: bool) -> None:
     arguments = TrainingArguments(
         output_dir="build/transformers",
         fsdp=fsdp or None,
+        bf16=bf16,
         use_cpu=on_cpu,
         max_steps=3,
         per_device_train_batch_size=2,
@@ -47,4 +48,5 @@ def main(fsdp: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--fsdp", action="store_true")
-    main(parser.parse_args().fsdp)
+    parser.add_argument("--bf16", action="store_true", help="compute in bf16")
+    main(**vars(parser.parse_args()))

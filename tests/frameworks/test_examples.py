@@ -64,13 +64,16 @@ def assert_same(ours, stock, steps=STEPS):
                 assert_near(*pair, 1e-6, f"gradient {index} of step {step} on rank {rank}")
 
 
-def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True):
-    """Both runs give the same gradients in their first `steps`. Gives those of the plain one."""
+def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True, policy=()):
+    """Assert that both runs give the same gradients in their first `steps`.
+
+    `policy` holds flags for `shardsync run`. Returns the gradients of the plain run.
+    """
     launch = {"ranks": ranks, "torchrun": torchrun}
     taken, stock = train(folder / "plain", example, *arguments, **launch)
     assert taken == []
     assert len(list(folder.glob("plain/stock-fsdp-*"))) == (ranks if "FSDP2" in takes else 0)
-    taken, ours = train(folder / "ours", example, *arguments, prefix=RUN, **launch)
+    taken, ours = train(folder / "ours", example, *arguments, prefix=[*RUN, *policy], **launch)
     assert taken == [takes]
     assert not list(folder.glob("ours/stock-fsdp-*"))
     assert_same(ours, stock, steps)
@@ -81,6 +84,18 @@ def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True)
 def test_torchtitans_llama(axis, tmp_path):
     takes = "FSDPLlama3Model from FSDP2"
     check(tmp_path, "torchtitan_trainer.py", "llama3", axis, 2, ranks=4, takes=takes)
+
+
+@pytest.mark.parametrize("flags", [[], ["--defer"]], ids=["syncing-each", "deferred"])
+def test_torchtitans_llama_accumulating_in_bf16(flags, tmp_path):
+    """torchtitan's Linear adds each product into the fp32 `.grad` that it finds, unrounded.
+
+    If that `.grad` were hidden from it, each product would be rounded to bf16 first. The result
+    would then differ from stock's by about a thousand times what is allowed.
+    """
+    arguments = ["llama3", "--bf16", "--accumulate", 3, *flags]
+    takes = "FSDPLlama3Model from FSDP2"
+    check(tmp_path, "torchtitan_trainer.py", *arguments, ranks=2, takes=takes)
 
 
 def test_torchtitans_deepseek_with_expert_parallelism(tmp_path):
@@ -97,6 +112,19 @@ def test_the_transformers_trainer_with_ddp(tmp_path):
 def test_the_transformers_trainer_with_fsdp(tmp_path):
     takes = "FSDPLlamaForCausalLM from FSDP2"
     check(tmp_path, "transformers_trainer.py", "--fsdp", ranks=2, takes=takes)
+
+
+def test_the_transformers_trainer_with_ddp_accumulating_in_bf16(tmp_path):
+    check(tmp_path, "transformers_trainer.py", "--bf16", ranks=2, takes="LlamaForCausalLM from DDP")
+
+
+def test_the_transformers_trainer_with_fsdp_accumulating_in_bf16(tmp_path):
+    """The Trainer asks FSDP2 to reduce in bf16, which `native`, the default on NCCL, does too.
+
+    An exchange, the default on gloo, sums in fp32, and so lacks stock's rounding.
+    """
+    options = {"takes": "FSDPLlamaForCausalLM from FSDP2", "policy": ["--algorithm=native"]}
+    check(tmp_path, "transformers_trainer.py", "--fsdp", "--bf16", ranks=2, **options)
 
 
 def test_trl_with_lora_and_ddp(tmp_path):
