@@ -1,6 +1,8 @@
 """The examples, and the ways in which frameworks call FSDP2. Needs the `integrations` extra."""
 
+import contextlib
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -18,11 +20,20 @@ from tests.support.pool import mesh
 pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
 
+@contextlib.contextmanager
+def strict():
+    """Make `GradientWarning` an error. pytest's own filters do not reach the ranks."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", shardsync.GradientWarning)
+        yield
+
+
 def language_loss(model, x, rank):
     tokens = (x.abs() * 50).long()
     return model(tokens, labels=tokens).loss
 
 
+@strict()
 def test_the_llama_example():
     pytest.importorskip("transformers")
     from examples import llama_tp
@@ -62,6 +73,7 @@ def test_qwen3_with_its_per_head_norms_marked():
     shardsync.check_replicas(model)
 
 
+@strict()
 def test_a_vit_under_replicate():
     transformers = pytest.importorskip("transformers")
     config = transformers.ViTConfig(
@@ -82,6 +94,7 @@ def test_a_vit_under_replicate():
     assert_near(got, want)  # as one vector: a key's bias has a gradient of zero, but for rounding
 
 
+@strict()
 def test_the_accelerate_example():
     accelerate = pytest.importorskip("accelerate")
     from examples import accelerate_fsdp2 as example
@@ -111,6 +124,7 @@ def test_the_accelerate_example():
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@strict()
 def test_torchtitans_call_pattern(tied):
     """Meta device, module lists, no input casts, explicit prefetch, and no gradient division."""
     if tied and not hasattr(fsdp.FSDPModule, "reset_iter_state"):

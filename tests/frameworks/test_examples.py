@@ -13,7 +13,7 @@ from tests.support.oracle import assert_near
 pytestmark = pytest.mark.frameworks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RUN = ["-m", "shardsync", "run"]
+RUN = ["-m", "shardsync", "run", "--strict"]
 STEPS = 3
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -22,10 +22,11 @@ QUIET = {
     "WANDB_MODE": "disabled",
 }
 ATTACH_TO_FABRIC = """
-import faulthandler
+import faulthandler, warnings
 import lightning, fabric_ddp, shardsync
 
 faulthandler.dump_traceback_later(280, exit=True)
+warnings.simplefilter("error", shardsync.GradientWarning)
 fabric = lightning.Fabric(strategy="ddp", devices=2)
 fabric.launch()
 model, optimizer = fabric_ddp.set_up(fabric)
