@@ -1,7 +1,8 @@
-"""The host's time for each bucket, and for planning one, on torch's fake process group.
+"""The host's time for each bucket, for planning one, and for the check before an optimiser's step.
 
-Tensors are tiny and nothing is sent, so what is left is Python and dispatch. Without a GPU, the
-Triton contenders run the real launch code up to a stand-in for the driver.
+It runs on torch's fake process group. Tensors are tiny and nothing is sent, so what is left is
+Python and dispatch. Without a GPU, the Triton contenders run the real launch code up to a stand-in
+for the driver.
 """
 
 import contextlib
@@ -17,18 +18,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.testing._internal.distributed import fake_pg
 
 import shardsync
 from shardsync import ReducePolicy
 from shardsync._comm import algorithms, streams
+from shardsync._fsdp import microbatches
 from shardsync._plan.axis import Axis
 from shardsync._plan.collective import Request, plan_collective
 from shardsync._plan.topology import Hosts
 from shardsync_kernels import Slot
 
 from . import harness
-from .handover import backward_of, llama_block
+from .handover import Handover, backward_of, llama_block, ragged
 from .reduction import Case, build
 
 CASES = [
@@ -41,11 +44,20 @@ CASES = [
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(device: str) -> Iterator[None]:
-    """On the CPU, models planned in here allocate as on a GPU, and launch on a stand-in driver."""
-    if device != "cpu":
+def as_on_a_gpu() -> Iterator[None]:
+    """Let models on the CPU allocate and check as they would on a GPU."""
+    with (
+        mock.patch.object(streams, "has_streams", lambda _: True),
+        # Nothing is sent, so the flags that this would look at hold no answer.
+        mock.patch.object(microbatches, "assert_async", lambda *_: None),
+    ):
         yield
-        return
+
+
+def triton_kernels(device: str) -> contextlib.AbstractContextManager[Any]:
+    """On the CPU, models that are planned in here launch their kernels on a stand-in driver."""
+    if device != "cpu":
+        return contextlib.nullcontext()
     import triton
 
     from shardsync_kernels import triton_ops
@@ -53,11 +65,7 @@ def as_on_a_gpu(device: str) -> Iterator[None]:
     from .driver import Driver
 
     triton.runtime.driver.set_active(Driver("sm_90"))
-    with (
-        mock.patch.object(algorithms, "select_kernels", lambda *_: triton_ops.TritonKernels()),
-        mock.patch.object(streams, "has_streams", lambda _: True),
-    ):
-        yield
+    return mock.patch.object(algorithms, "select_kernels", lambda *_: triton_ops.TritonKernels())
 
 
 def empty_collectives() -> contextlib.AbstractContextManager[Any]:
@@ -89,7 +97,7 @@ def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
         for algorithm in ("exchange", "native"):
             ours[f"{algorithm}, torch"] = contender(case, ReducePolicy(algorithm, kernels="torch"))
             if importlib.util.find_spec("triton"):
-                with as_on_a_gpu(device):
+                with triton_kernels(device):
                     ours[f"{algorithm}, Triton"] = contender(case, ReducePolicy(algorithm))
         for name in ours:  # in pairs, or shardsync's contenders would warm each other's caches
             with empty_collectives():
@@ -97,6 +105,38 @@ def per_bucket(device: str, repeats: int, blocks: int) -> list[harness.Row]:
             for row in results.values():
                 row.update({key: row[key] / blocks for key in ("ms", "q1", "q3")})
             rows += harness.beside(case.name, results)
+    dist.destroy_process_group()
+    return rows
+
+
+def step_check(device: str, repeats: int) -> list[harness.Row]:
+    """The check for unreduced gradients on 500 small tensors, beside a fused AdamW step alone."""
+    dist.init_process_group("fake", rank=0, world_size=8, store=fake_pg.FakeStore())
+    mesh, rows = init_device_mesh(device, (8,)), []
+    wrappers = {
+        "FSDP2": functools.partial(shardsync.fully_shard, mesh=mesh),
+        "DDP": lambda model: shardsync.attach(nn.parallel.DistributedDataParallel(model)),
+        "replicate": shardsync.replicate,
+    }
+
+    def step(optimizer: torch.optim.Optimizer) -> None:
+        with mock.patch.dict(_global_optimizer_pre_hooks, clear=True):
+            optimizer.step()
+
+    def check(optimizer: torch.optim.Optimizer) -> None:
+        for hook in _global_optimizer_pre_hooks.values():
+            hook(optimizer, (optimizer,), {})
+
+    for name, wrap in wrappers.items():
+        model = wrap(Handover(ragged(500), device, torch.float32))
+        model().backward()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        runs = {
+            "AdamW": functools.partial(step, optimizer),
+            "check": functools.partial(check, optimizer),
+        }
+        results = harness.race({n: lambda run=run: run for n, run in runs.items()}, repeats, "cpu")
+        rows += harness.beside(f"a step of 500 tensors, {name}", results, peer="AdamW")
     dist.destroy_process_group()
     return rows
 
@@ -129,7 +169,9 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=16, help="buckets in each backward")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rows = per_bucket(arguments.device, arguments.repeats, arguments.blocks)
+    with as_on_a_gpu():
+        rows = per_bucket(arguments.device, arguments.repeats, arguments.blocks)
+    rows += step_check(arguments.device, arguments.repeats)
     harness.report("host", [*rows, *map(planning, ("auto", "two_level"))], arguments)
 
 

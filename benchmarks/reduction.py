@@ -97,6 +97,9 @@ def measure(case: Case, device: str, mesh: Any, repeats: int) -> list[harness.Ro
     models = {name: build(case, device, mesh, reduce) for name, reduce in policies.items()}
     if case.ddp:
         models["attached"] = shardsync.attach(build(case, device, mesh, None))
+    if case.ddp and device == "cpu":
+        ddp = build(case, device, mesh, None)
+        models["attached, sockets"] = shardsync.attach(ddp, reduce=policies["sockets"])
     for model in models.values():
         backward_of(model)()
         getattr(model, "module", model).check(1e-6)
