@@ -146,7 +146,9 @@ def test_a_forked_child_cannot_send_in_its_parents_name(how):
     train(model, single)
 
     def in_child():
-        with pytest.raises(RuntimeError, match="forked from the rank"):
+        # Where autograd has a thread for a GPU, it refuses before shardsync is reached.
+        refusal = "autograd's threading" if torch.cuda.is_available() else "forked from the rank"
+        with pytest.raises(RuntimeError, match=refusal):
             model(data(step=5)).backward()
 
     assert in_forked_child(in_child) == 0

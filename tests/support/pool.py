@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -100,6 +101,9 @@ def _serve(rank, pipe):
     ranks.use_loopback()
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    # Autograd starts its device threads at the first backward, and a process that has any cannot
+    # run backward in a fork. Fake tensors, which DTensor uses, would make it count eight devices.
+    torch.ones((), requires_grad=True).backward()
     joined = None
     while True:
         function, arguments, world, path, debug = pipe.recv()
@@ -109,6 +113,10 @@ def _serve(rank, pipe):
                 _forget_meshes()
                 if dist.is_initialized():
                     dist.destroy_process_group()
+                gc.collect()
+                # A walk over all of torch's objects takes longer than most tests. They are frozen
+                # only while no group is open, since a frozen group would keep polling for ever.
+                gc.freeze()
                 dist.set_debug_level(getattr(dist.DebugLevel, debug))
                 options = {"rank": rank, "world_size": world, "timeout": COLLECTIVE_TIMEOUT}
                 store = dist.FileStore(path, world)
@@ -123,7 +131,6 @@ def _serve(rank, pipe):
         faulthandler.cancel_dump_traceback_later()
         capture._kept.clear()  # no graph outlives its test, and these hold groups
         gc.collect()
-        gc.freeze()  # a walk over all of torch's objects takes longer than most tests
 
 
 def _forget_meshes():
@@ -133,4 +140,3 @@ def _forget_meshes():
     _clear_sharding_prop_cache()
     while _meshes:  # other caches keep a mesh, and each of its groups has a thread that polls
         _meshes.popitem()[1]._pg_registry.clear()
-    gc.collect()
