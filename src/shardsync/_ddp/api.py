@@ -91,7 +91,7 @@ def replicate(
 
 
 def _replace(old: DDPReducer, make: Callable[[], DDPReducer]) -> None:
-    """Put a reducer for a new process group in the place of `old`, or leave `old` if that fails."""
+    """Replace `old`, whose process group is gone, with `make()`. If that raises, `old` stays."""
     unhook_model(old)
     try:
         (new := make()).inherit(old)
@@ -157,6 +157,7 @@ def _check_arguments(model: object, mesh: object, bucket_mb: object, buffers: ob
 
 
 def _device(mesh: DeviceMesh | None, parameters: list[nn.Parameter]) -> torch.device:
+    """The device to reduce on: that of the first real parameter, or else the mesh's."""
     kind = mesh.device_type if mesh is not None else None
     for parameter in parameters:
         device = local_of(parameter).device

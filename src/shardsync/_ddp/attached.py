@@ -18,7 +18,8 @@ from .sender import lengths
 
 # The wrappers that have been attached, so that one can be found from any module around its own.
 known: "weakref.WeakSet[DDP]" = weakref.WeakSet()
-left_to_stock: "weakref.WeakSet[DDP]" = weakref.WeakSet()  # by the user's own choice
+# The wrappers that the user has detached, which `enable` must not take again.
+left_to_stock: "weakref.WeakSet[DDP]" = weakref.WeakSet()
 
 
 def wrappers_of(model: nn.Module, search: bool = False) -> list[DDP]:
@@ -34,11 +35,13 @@ def wrappers_of(model: nn.Module, search: bool = False) -> list[DDP]:
 
 
 def state_of(ddp: DDP) -> HookState | None:
+    """The state of `ddp`'s communication hook, or None unless that hook is shardsync's."""
     _, state = stock.comm_hook_of(ddp)
     return state if isinstance(state, HookState) else None
 
 
 def check_attachable(ddp: DDP, policy: ReducePolicy) -> None:
+    """Raise if `attach` could not serve `ddp` with `policy`. Changes nothing."""
     require_local_accumulation(policy, "DDP")
     hook, _ = stock.comm_hook_of(ddp)
     reason = stock.why_no_hook(ddp)
@@ -56,6 +59,7 @@ def check_attachable(ddp: DDP, policy: ReducePolicy) -> None:
 
 
 def attach(ddp: DDP, policy: ReducePolicy) -> None:
+    """Register `ddp_hook` on `ddp` unless it has it, and set its policy."""
     if (state := state_of(ddp)) is None:
         ddp.register_comm_hook(state := HookState(ddp.process_group), ddp_hook)
     serve(state, ddp, policy)
@@ -64,6 +68,7 @@ def attach(ddp: DDP, policy: ReducePolicy) -> None:
 
 
 def check_detachable(ddp: DDP) -> None:
+    """Raise if `detach` would lose DDP's record of the parameters that it has used."""
     if stock.may_be_accumulating(ddp):
         raise RuntimeError(
             "this DDP may be in mid-accumulation, and would forget which parameters it has used. "
@@ -72,6 +77,7 @@ def check_detachable(ddp: DDP) -> None:
 
 
 def detach(ddp: DDP) -> None:
+    """Give `ddp` its own all-reduce back."""
     if state_of(ddp) is not None:
         stock.renew_reducer(ddp, finish_backward=True)
     ddp_watcher.unwatch(ddp)
@@ -92,7 +98,8 @@ class HookReducer(Reducer):
         for sent in self._sent:
             parameters: list = sent.bucket.parameters()
             ends = list(itertools.accumulate(lengths(sent.bucket)))
-            start = 0  # of each piece in the bucket, which may cut a parameter in two
+            # DDP's bucket is sent in pieces, and a parameter may lie in two of them.
+            start = 0
             for piece in sent.pieces:
                 stop = start + sum(span.stop - span.start for span in piece.spans)
                 places = zip(parameters, [0, *ends], ends)

@@ -23,7 +23,7 @@ Results = list[tuple[ReplicatedParam, torch.Tensor]]
 
 
 class RoundContext(NamedTuple):
-    """What a round works with. Its reducer owns them all."""
+    """The long-lived objects that a round uses. They belong to the model's reducer."""
 
     buckets: Buckets
     hooks: ParamHooks
@@ -33,11 +33,18 @@ class RoundContext(NamedTuple):
 
 
 class BackwardState:
-    """Sends every bucket once, whatever this rank has, so that all ranks make the same collectives.
+    """The state of one round on this rank.
 
-    A bucket leaves during backward once each of its parameters has arrived as often as `expected`
-    says; without `expected`, none does. Nothing here waits for a peer before `send_rest`. While it
-    `withholds`, it takes no gradient. With `create_graph`, it keeps those that it takes in `taken`.
+    It sends every bucket once, with zeros for missing gradients, so that all ranks make the same
+    collectives. Nothing waits for another rank before `send_rest`.
+
+    Args:
+        context: The buckets to send, and the means to send them.
+        expected: How often a parameter's gradient arrives, by index, if more than once. A bucket
+            leaves during backward when all its arrivals are in. With None, no bucket leaves before
+            `send_rest`.
+        withholds: Whether to send zeros, and leave every gradient in `.grad`.
+        create_graph: Whether to keep the local gradients in `taken`, to differentiate through them.
     """
 
     def __init__(
@@ -49,10 +56,13 @@ class BackwardState:
     ) -> None:
         self.buckets, self._hooks, self._stream, self._writer, self._comm_hook = context
         self.withholds, self.create_graph, self._expected = withholds, create_graph, expected or {}
-        self.arrivals: dict[int, int] = collections.defaultdict(int)  # in the order of the first
-        self.taken: dict[int, torch.Tensor | None] = {}  # by the index of each gradient that left
+        # How often each parameter's gradient has arrived. The keys are in order of first arrival.
+        self.arrivals: dict[int, int] = collections.defaultdict(int)
+        # A key for each gradient that has been sent. Its value is None without `create_graph`.
+        self.taken: dict[int, torch.Tensor | None] = {}
         self.watched: list[Watched] = []
-        self._works: list[Work | None] = []  # None once it has been written
+        # One for each bucket that has left. It becomes None if it is stepped during backward.
+        self._works: list[Work | None] = []
         self._hooked_by_user: set[int] = set()
         # The arrivals that each bucket still waits for. The last one waits for the end.
         self._missing = [
@@ -61,7 +71,11 @@ class BackwardState:
         ] if expected is not None else []  # fmt: skip
 
     def arrive(self, index: int, parameter: nn.Parameter) -> None:
-        """Autograd has added to `parameter.grad`, and is about to run the user's hooks."""
+        """Count a gradient that autograd has just written, and send the buckets that are full.
+
+        The user's own hooks on `parameter` run after this, and must find its gradient. So if it has
+        any, its bucket waits for the next arrival.
+        """
         self.arrivals[index] += 1
         if hooked := len(accumulation_hooks(parameter)) > 1 and parameter.grad is not None:
             self._hooked_by_user.add(index)
@@ -83,7 +97,10 @@ class BackwardState:
         self.withholds = True
 
     def left_behind(self) -> set[int]:
-        """The parameters with a gradient of this rank's own that this round cannot take."""
+        """The indices of the local gradients that this round cannot send.
+
+        Such a gradient arrived after its bucket had left, or its parameter is in no bucket.
+        """
         # A bucket's gradients are taken out of `.grad` when it leaves. One that is there again has
         # arrived late, or has been written by hand, of which no hook would tell.
         self._hooks.unreduced.update(
@@ -103,7 +120,7 @@ class BackwardState:
             self._send(each, header, may_block)
 
     def wait(self) -> Header:
-        """Wait for every bucket, and give the header that all ranks then share."""
+        """Wait for every bucket, and return the header that all ranks share."""
         self._stream.wait()
         self.buckets.dense[-1].bucket.resources.pool.end_step()
         for work in filter(None, self._works):
@@ -112,7 +129,7 @@ class BackwardState:
         return self._works[-1].header()
 
     def results(self) -> Results:
-        """After `wait`: the result for each parameter that has a gradient on any rank."""
+        """The result for each parameter that has a gradient on any rank. Call `wait` first."""
         works, found = [work for work in self._works if work is not None], []
         in_place = self._writer.stepper is None
         if works[-1].params:  # each bucket has carried its own flags
@@ -121,6 +138,7 @@ class BackwardState:
                 triples = zip(work.params, work.results(in_place), anywhere)
                 found += [(param, result) for param, result, present in triples if present]
             return found
+        # The last bucket holds only flags, for all parameters. See `Buckets`.
         found = [pair for work in works for pair in zip(work.params, work.results(in_place))]
         for number, (each, gradient) in enumerate(zip(self.buckets.sparse, self._sparse)):
             hook = self._call_hook(len(self._works) - 1 + number, each)
@@ -131,7 +149,11 @@ class BackwardState:
         return [(param, result) for param, result in found if used[param]]
 
     def results_before_failure(self) -> Results:
-        """After `wait`: those of the buckets that every rank filled. Some may have been stepped."""
+        """The results of the buckets that left before any rank failed. Call `wait` first.
+
+        Under `step_in_backward` some ranks may have applied these already, so the others must too.
+        It is also the way to finish a round whose results are not wanted.
+        """
         found: Results = []
         for work in filter(None, self._works):
             results = work.results(in_place=False)  # a hook's future must be waited for in any case
@@ -141,6 +163,7 @@ class BackwardState:
         return found
 
     def _take(self, param: ReplicatedParam) -> torch.Tensor | None:
+        """Take `param`'s gradient out of `.grad` to send it. None means that zeros are sent."""
         if self.withholds:
             return None
         if (gradient := self._hooks.take(param.index)) is not None:
@@ -169,7 +192,11 @@ class BackwardState:
         return lambda buffer: hook.call(GradBucket(number, buffer, each.params, last))
 
     def _hook_would_block(self, position: int) -> bool:
-        """On the CPU a hook runs in backward's own thread, after its bucket's TP stages."""
+        """Whether calling the communication hook on this bucket now could stall backward.
+
+        On the CPU the hook runs in backward's own thread, and first waits for the bucket's TP
+        stages.
+        """
         if self._comm_hook is None or not self._stream.threaded:
             return False
         params = self.buckets.dense[position].params
@@ -180,7 +207,7 @@ class BackwardState:
             self.watched.append(Watched([param.parameter for param in work.params], watch))
 
     def _step_finished(self) -> None:
-        """Write, and so step and free, each bucket that has arrived whole."""
+        """Under `step_in_backward`, apply and free each bucket whose reduction has finished."""
         for position, work in enumerate(self._works):
             if work is not None and (flags := work.poll()) is not None and not flags[1].failed:
                 self._works[position] = None

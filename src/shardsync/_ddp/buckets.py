@@ -24,9 +24,9 @@ class ParamBucket(NamedTuple):
 class Buckets:
     """The buckets of `params`, in the order in which they are sent.
 
-    A communication hook replaces the DP stage, so with one a bucket's own plan leaves that out. Its
-    flags then cannot cross the DP axis, nor can a sparse gradient carry any. In both cases a last
-    bucket of flags alone serves all the parameters.
+    Usually each bucket carries the presence flags of its own parameters. That is not possible with
+    a communication hook, which replaces the DP stage and sends only gradients, nor for a sparse
+    gradient. In those cases an extra last bucket has no parameters, and carries the flags of all.
     """
 
     def __init__(
@@ -55,17 +55,19 @@ class Buckets:
         if hooked or self.sparse or not divided:
             divided.append([])
         self.dense = [bucket(members, members is divided[-1]) for members in divided]
+        # The number of each dense parameter's bucket, by the parameter's index.
         self.position = {p.index: at for at, each in enumerate(self.dense) for p in each.params}
         self.indices = {param.index for param in params}
-        # Another order of the parameters gives other buckets, but none larger than this.
-        largest = max([share(params, limit), *(param.nbytes for param in params)])
+        # Reserve peer memory for the largest bucket that any order of the parameters could give,
+        # because the buckets are rearranged after the first backward.
+        largest = max([bucket_limit(params, limit), *(param.nbytes for param in params)])
         for _, each in self.dense:
             each.expect([each.inputs], int(largest) + 2**20)
         for _, each in self.dense:
             each.connect([each.inputs])
         # Whether the whole model would fit in one bucket, and nothing leaves the host. The model is
         # then split only so that the buffers stay small, and sending early would gain nothing.
-        self.brief = sum(param.nbytes for param in params) <= limit and all(
+        self.small_and_local = sum(param.nbytes for param in params) <= limit and all(
             choice.name == "peer"
             for _, each in self.dense
             for stage in each.plan(each.inputs).data
@@ -73,24 +75,24 @@ class Buckets:
         )
 
     def keep_agreed_specs(self) -> None:
-        """Let later buckets of the same parameters start from what these have agreed on."""
+        """Store what the ranks have agreed about each gradient, so that new buckets keep it."""
         for params, bucket in self.dense:
             for param, spec in zip(params, bucket.spec.grads):
                 param.spec = spec
 
 
-def share(params: Sequence[ReplicatedParam], limit: float) -> float:
-    """The most bytes for a bucket of several of `params`, given the user's `limit`.
+def bucket_limit(params: Sequence[ReplicatedParam], limit: float) -> float:
+    """The size limit in bytes for a bucket of several of `params`, given the user's `limit`.
 
-    A model that would fit one bucket still gets about three. Then the buffers, at twice a
-    bucket, stay below the copy of all gradients that DDP keeps.
+    A model that would fit in one bucket is still split into about three. The send buffers take
+    twice a bucket's size, so they then need less memory than DDP's copy of all gradients.
     """
     return min(limit, max(sum(param.nbytes for param in params) / 2.9, 2**20))
 
 
 def divide(params: Sequence[ReplicatedParam], limit: float) -> list[list[ReplicatedParam]]:
-    """Buckets of one dtype each, in the order in which they fill."""
-    limit = share(params, limit)
+    """Split `params` into buckets of one dtype each, sorted by when each would be full."""
+    limit = bucket_limit(params, limit)
     filling: dict[torch.dtype, tuple[list[ReplicatedParam], int]] = {}
     buckets = []
     for param in params:

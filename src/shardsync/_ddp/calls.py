@@ -37,7 +37,10 @@ class OpenCalls:
 
 
 def _is_running(frame: FrameType) -> bool:
-    """Only a frame that has ended can be cleared. That also frees the tensors that it holds."""
+    """Whether `frame` is still running, which Python shows by refusing to clear it.
+
+    Clearing a frame that has ended also frees the tensors that it holds.
+    """
     try:
         frame.clear()
     except RuntimeError:

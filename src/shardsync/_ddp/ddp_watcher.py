@@ -21,7 +21,7 @@ from .._reduce.guard import Faults, Watcher
 from .._torch import autograd
 from .._torch.ddp import reduced_by
 
-# The parameters whose `.grad` holds something of this rank's own, by `id`. It is shared, because
+# The parameters whose `.grad` holds an unreduced gradient, by `id`. It is shared, because
 # several wrappers may hold one parameter, and a reduction by any of them will do.
 _local: dict[int, nn.Parameter] = {}
 _watchers: "weakref.WeakKeyDictionary[DDP, DDPWatcher]" = weakref.WeakKeyDictionary()
@@ -73,13 +73,17 @@ class DDPWatcher(Watcher):
 
 
 def watch(ddp: DDP) -> None:
+    """Start checking `ddp`'s gradients before each optimiser step."""
     if ddp not in _watchers:
         _watchers[ddp] = DDPWatcher(ddp)
         _watchers[ddp].start()
 
 
 def watch_after_backward(ddp: DDP) -> None:
-    """For a caller inside DDP's reducer, which cannot be asked anything while it calls a hook."""
+    """Call `watch` when the running backward ends.
+
+    This is for a communication hook. DDP's reducer cannot be queried while it is calling one.
+    """
     if autograd.in_backward():
         autograd.at_end_of_pass(functools.partial(_try_to_watch, ddp))
 
@@ -90,13 +94,14 @@ def _try_to_watch(ddp: DDP) -> None:
 
 
 def unwatch(ddp: DDP) -> None:
+    """Undo `watch`."""
     if (watcher := _watchers.pop(ddp, None)) is not None:
         watcher.stop()
         watcher.unhook()
 
 
 def note_reduced(ddp: DDP | None) -> None:
-    """Every gradient that `ddp` answers for is now on its way to the mean."""
+    """Record that `ddp` has sent its last bucket, so that its gradients count as reduced."""
     if _local and ddp is not None and (watcher := _watchers.get(ddp)) is not None:
         for key in watcher.keys.intersection(_local):
             _local.pop(key, None)

@@ -1,7 +1,8 @@
 """Giving a round's results a graph, for `backward(create_graph=True)`.
 
-The job's loss is the mean of the ranks' losses, and under that convention a reduction is its own
-adjoint. One node serves all of a model's gradients, so all ranks meet in it in the same order.
+The job's loss is the mean of the ranks' losses. Under that convention, the backward of averaging
+over the ranks is to average over the ranks again. One autograd node covers all of a model's
+gradients, so every rank makes those collectives in the same order.
 """
 
 import dataclasses
@@ -23,7 +24,10 @@ Tensors = Sequence[torch.Tensor | None]
 
 
 class Adjoint:
-    """The reduction of second-order gradients of `params`, on groups apart from the buckets'."""
+    """The backward of a round: it averages the higher-order gradients of `params`.
+
+    It has process groups of its own, since it runs while ordinary buckets may be in flight.
+    """
 
     def __init__(
         self, params: Sequence[ReplicatedParam], policy: ReducePolicy, axis: Axis, label: str
@@ -32,7 +36,7 @@ class Adjoint:
         self._policy = dataclasses.replace(policy, transport="group")  # it runs only once
 
     def attach(self, results: Tensors, gradients: Tensors) -> Tensors:
-        """`results`, which were reduced from `gradients`, as a function of them."""
+        """Return `results` with a graph that leads back to the local `gradients`."""
         # A rank whose gradients are all constant must still record the node that its peers record.
         anchor = torch.empty(0, requires_grad=True)
         dense = [
@@ -41,7 +45,11 @@ class Adjoint:
         return _Reduced.apply(self, list(results), anchor, *dense)
 
     def reduce(self, gradients: Tensors) -> Tensors:
-        """Differentiably. A mark does not apply: its sum made copies, whose gradients are equal."""
+        """Average `gradients` over the ranks, in a way that can be differentiated again.
+
+        `mark_partial` does not apply here. Its sum gave every TP rank the same value, so the
+        gradients with respect to that value are equal already.
+        """
         results: dict[int, torch.Tensor] = {}
         resources = Resources(self._policy, BufferPool(self._axis.device), self._label)
         with torch.no_grad():
@@ -75,13 +83,14 @@ class Adjoint:
 
 
 def _apart(axis: Axis) -> Axis:
+    """An axis with the same ranks as `axis`, but a process group of its own."""
     other = Axis(axis.name, axis.parent, axis.device, f"{axis.purpose}-second", axis.ranks)
     other.hosts = axis.hosts
     return other
 
 
 class _Reduced(torch.autograd.Function):
-    """Forward only hands over results that exist already."""
+    """The autograd node of a reduction. Its forward only returns results that exist already."""
 
     @staticmethod
     def forward(

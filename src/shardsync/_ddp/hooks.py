@@ -19,18 +19,24 @@ from .registry import ParamInfo, ParamRegistry
 
 
 class ParamHooks:
-    """Reports each arriving gradient by its parameter's index, for as long as this object lives."""
+    """Hooks every parameter, and calls `on_gradient` each time autograd has written its `.grad`.
+
+    The hooks refer to this object weakly, so they do nothing once it has been collected.
+    """
 
     def __init__(
         self, registry: ParamRegistry, on_gradient: Callable[[int, nn.Parameter], None]
     ) -> None:
-        self.unreduced: set[int] = set()  # whose `.grad` holds something of this rank's own
+        # The indices of the parameters whose `.grad` holds a local gradient that has not been sent.
+        self.unreduced: set[int] = set()
         self._registry, self.on_gradient = registry, on_gradient
         self._handles: list[RemovableHandle] = []
-        self._installed_for: dict[int, DeviceMesh] | None = None  # the marks, while installed
+        # The `mark_partial` marks for which the hooks were installed, or None if there are no
+        # hooks.
+        self._installed_for: dict[int, DeviceMesh] | None = None
 
     def install(self) -> None:
-        """Hook every parameter, frozen ones too. Call it again after a mark may have been made."""
+        """Hook every parameter, frozen ones too. A later call acts only if marks have changed."""
         if (marked := self._registry.marks.current()) == self._installed_for:
             return
         self.remove()
@@ -41,8 +47,8 @@ class ParamHooks:
                     arrived = functools.partial(_arrived, reference, index)
                     self._handles.append(hook_first(parameter, arrived))
                 if possible and (isinstance(parameter, DTensor) or index in marked):
-                    coming = functools.partial(_coming, reference, index)
-                    self._handles.append(hook_gradient(parameter, coming))
+                    before = functools.partial(_before_accumulation, reference, index)
+                    self._handles.append(hook_gradient(parameter, before))
 
     def remove(self) -> None:
         while self._handles:
@@ -50,7 +56,7 @@ class ParamHooks:
         self._installed_for = None
 
     def moved_to(self, registry: ParamRegistry) -> "ParamHooks":
-        """Remove these hooks, and give those for the same model's parameters as they are now."""
+        """Remove these hooks, and return new ones for `registry`, which keep `unreduced`."""
         self.remove()
         moved, old = ParamHooks(registry, self.on_gradient), self._registry.parameters
         indices = (registry.index.get(id(old[index])) for index in self.unreduced)
@@ -63,7 +69,10 @@ class ParamHooks:
         self.unreduced -= {index for index in self.unreduced if parameters[index].grad is None}
 
     def take(self, index: int) -> torch.Tensor | None:
-        """Remove a gradient, as this rank's term of the sum, so that autograd cannot add to it."""
+        """Take a gradient out of `.grad` for sending, so that autograd cannot add to it meanwhile.
+
+        A `.grad` that is left from an earlier round is first turned back into a partial sum.
+        """
         info = self._registry.infos[index]
         if index in self.unreduced:
             self.unreduced.remove(index)
@@ -79,10 +88,12 @@ class ParamHooks:
                 _to_partial_sum(info, None, marked=index not in self.unreduced)
                 self.unreduced.add(index)
 
-    def coming(self, index: int) -> None:
-        """Prepare an existing `.grad` once autograd adds to it, which `autograd.grad` never does.
+    def prepare_to_accumulate(self, index: int) -> None:
+        """Arrange for an existing `.grad` to become a partial sum just before autograd adds to it.
 
-        The node that adds is replaced by a cast or a thaw, so it is looked up each time.
+        That cannot be done at once, because `torch.autograd.grad` also runs this hook, and must
+        leave `.grad` alone. So it is done by a hook on the node that adds. A cast or a thaw
+        replaces that node, which is why it is looked up each time.
         """
         info = self._registry.infos[index]
 
@@ -103,16 +114,20 @@ def _arrived(reference: "weakref.ref[ParamHooks]", index: int, parameter: nn.Par
 
 
 @never_compiled
-def _coming(reference: "weakref.ref[ParamHooks]", index: int, _: torch.Tensor) -> None:
+def _before_accumulation(reference: "weakref.ref[ParamHooks]", index: int, _: torch.Tensor) -> None:
     if (hooks := reference()) is not None:
-        hooks.coming(index)
+        hooks.prepare_to_accumulate(index)
 
 
 def _to_partial_sum(info: ParamInfo, new: torch.Tensor | None, marked: bool) -> None:
-    """Turn a `.grad` that has been summed over TP back into a partial sum, as `new` is one.
+    """Turn a `.grad` that has been summed over TP back into a partial sum, so `new` can be added.
 
-    Otherwise a `marked` parameter's would be counted once for each rank, and DTensor would sum the
-    new one at once, on the compute stream and in its own dtype.
+    One TP rank keeps each value, and the others hold zeros, so the next TP sum counts it once.
+    Without this, the old gradient of a parameter under `mark_partial` would count once for each
+    rank. For a DTensor, adding a Partial `new` would start a collective on the compute stream, in
+    the gradient's own dtype.
+
+    `marked` says whether the parameter's mark, if it has one, has been applied to this `.grad`.
     """
     if (old := info.parameter.grad) is None:
         return

@@ -23,21 +23,24 @@ _ROUNDS_TO_COMPARE = 3
 
 
 class Lockstep:
-    """Follows the optimiser's steps on the model of `planner`."""
+    """Reports this rank's optimiser steps in each header, and checks them against the others'."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
-        self._stepped: bool | None = None  # since the last round; None if that would mean nothing
+        # Whether an optimiser has stepped since the last round. None means "do not report it", as
+        # before the first round.
+        self._stepped: bool | None = None
         self._ever_stepped = False
         self._has_optimizer = True  # until a search has found none
         self._rounds_to_compare = 0
 
     def note_step(self) -> None:
+        """Record that an optimiser is stepping this model."""
         if self._stepped is not None:
             self._stepped = True
 
     def forget(self) -> None:
-        """Say nothing in the next header, as after a failure that made ranks skip a step."""
+        """Set neither flag in the next header, because ranks may rightly have skipped a step."""
         self._stepped = None
 
     def report(self, header: Header) -> Header:
@@ -47,10 +50,14 @@ class Lockstep:
         return header._replace(stepped=stepped is True, not_stepped=not_stepped)
 
     def check(self, header: Header, own: Header) -> None:
-        """Raise on every rank if they are out of step. Collective, if `header` gives cause."""
+        """Raise on every rank if the ranks are out of step.
+
+        It communicates only after a `header` in which some ranks had stepped and others had not.
+        """
         planner = self._planner
         self._ever_stepped |= own.stepped
-        missed_unseen = False  # this rank has missed a step that would not have moved its weights
+        # Whether this rank has missed a step at a learning rate of 0, which no weight would show.
+        missed_unseen = False
         if header.stepped and header.not_stepped:
             if own.not_stepped:
                 group = _param_group_with(planner.registry.index.keys())

@@ -1,6 +1,6 @@
-"""What `replicate` leaves on the model itself.
+"""The forward hooks and the `join_hook` method that `replicate` puts on the model.
 
-Process groups cannot be copied or pickled, so in a copy of the model these find no reducer.
+Process groups cannot be copied or pickled, so in a copy of the model these hooks have no reducer.
 """
 
 import inspect
@@ -15,10 +15,12 @@ from .registry import OWNER
 
 
 def hook_model(reducer: DDPReducer) -> None:
+    """Install `reducer` on its model, and let it hear of every forward."""
     model = reducer.model
-    reducer.take_up()
+    reducer.install()
     vars(model)["join_hook"] = _JoinHook(reducer)
-    if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks, and cannot change
+    # A scripted module takes no hooks. It needs none, since it cannot gain parameters.
+    if not isinstance(model, torch.jit.ScriptModule):
         reducer.handles = [
             model.register_forward_pre_hook(_BeforeForward(reducer)),
             model.register_forward_hook(_AfterForward(reducer), always_call=True),
@@ -26,14 +28,15 @@ def hook_model(reducer: DDPReducer) -> None:
 
 
 def unhook_model(reducer: DDPReducer) -> None:
-    reducer.retire()
+    """Undo `hook_model`."""
+    reducer.uninstall()
     vars(reducer.model).pop("join_hook", None)
     while reducer.handles:
         reducer.handles.pop().remove()
 
 
 class _Hook:
-    """Refers to a reducer, and in a copy to none."""
+    """A callable that refers to a reducer. A copy or a pickle of it refers to none."""
 
     def __init__(self, reducer: DDPReducer | None = None) -> None:
         self.reducer = reducer
@@ -43,7 +46,7 @@ class _Hook:
 
 
 class _BeforeForward(_Hook):
-    """Also warns if a copy is trained."""
+    """Tells the reducer that a forward begins. In a copy of the model, it warns of training."""
 
     def __call__(self, module: nn.Module, args: object) -> None:
         if torch.compiler.is_compiling():
@@ -64,7 +67,7 @@ class _BeforeForward(_Hook):
 
 
 class _AfterForward(_Hook):
-    """Runs even if forward raises."""
+    """Tells the reducer that a forward has ended, also if it raised."""
 
     def __call__(self, module: nn.Module, args: object, output: object) -> None:
         if not torch.compiler.is_compiling() and self.reducer is not None:

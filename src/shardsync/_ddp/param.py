@@ -26,12 +26,19 @@ def as_gradient_of(
 
 
 def refuse_adding_in_graph(name: str) -> None:
-    """For a `.grad` whose sum ends up elsewhere, so that a replay would add to a stale one."""
+    """Raise during CUDA graph capture, for an existing `.grad` that cannot be added to in place.
+
+    The sum would go to new memory, so each replay would add to the old tensor and not to the sum.
+    """
     capture.refuse(f"adding to the .grad of {name}", "Use zero_grad(set_to_none=True).")
 
 
 class ReplicatedParam:
-    """Number `index` of the model's parameters. It is sent in its memory order, if `ordered`."""
+    """One parameter of a replicated model, with what its bucket must know about it.
+
+    `index` is its position in the registry. If `ordered`, its gradient is sent in memory order,
+    which spares a channels-last tensor a copy. Otherwise it is sent in logical order.
+    """
 
     def __init__(self, index: int, info: ParamInfo, model_axes: ModelAxes, ordered: bool) -> None:
         self.index, self.name, self.parameter, self.sparse = (
@@ -54,13 +61,15 @@ class ReplicatedParam:
         shape = tuple((like if order is None else like.permute(order)).shape)
         slot = Slot(shape, None, info.name)
         self.spec = GradSpec.of(slot, info.dtype, placed, self.marked, model_axes, order)
-        # Of the mean shard. Buckets are divided by this, so it must be the same on every rank.
+        # The bytes of an average shard, and not of this rank's. Parameters are divided into buckets
+        # by this size, so it must be the same on every rank.
         self.nbytes = parameter.numel() * info.dtype.itemsize // shards
 
     def destination(self, gradient: torch.Tensor | None) -> torch.Tensor:
-        """Where to put the local mean: over `gradient` itself, if nothing else uses its memory.
+        """The tensor to write the mean to: `gradient` itself if that is safe, or else a new one.
 
-        It may be a view of an activation's gradient, which backward has yet to read.
+        It is not safe if `gradient` shares its memory. It may be a view of an activation's
+        gradient, which backward has yet to read.
         """
         if (
             gradient is not None
@@ -75,9 +84,10 @@ class ReplicatedParam:
         )
 
     def lasting_memory(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """The local tensor of a `.grad` that was there before backward, and so must stay in place.
+        """The local tensor of `gradient` if the mean must end up in that very memory, else None.
 
-        It may be a view of the user's own buffer, or a CUDA graph may add to it at each replay.
+        That holds for a `.grad` that existed before backward, and so has been added to in place. It
+        may be a view of the user's own buffer, or a CUDA graph may add to it at each replay.
         """
         if gradient is None or gradient.is_sparse or not was_changed_in_place(gradient):
             return None
@@ -87,6 +97,7 @@ class ReplicatedParam:
         return None
 
     def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        """`local` as a `.grad`: with the parameter's strides, and a DTensor if that is one."""
         if not local.is_sparse and local.stride() != self._strides and local.numel() > 1:
             strided = local.new_empty_strided(self.shape, self._strides)
             local = (

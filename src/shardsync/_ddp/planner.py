@@ -29,7 +29,7 @@ class Options(NamedTuple):
 
 
 class Planner:
-    """Keeps `buckets` in line with the model."""
+    """Makes a replicated model's `buckets`, and makes them again when the model changes."""
 
     buckets: Buckets
     registry: ParamRegistry
@@ -37,14 +37,15 @@ class Planner:
     def __init__(self, axis: Axis, options: Options) -> None:
         self.axis, self.options, self.hooked = axis, options, False
         self.pool = shared_pool([axis])
-        self.ordered = False  # the buckets follow the order in which gradients arrive
-        self.next: Buckets | None = None  # for the next round; `explain` still shows the last
+        self.ordered = False  # whether the buckets follow the order in which gradients arrive
+        # Buckets that take over at the next round. Until then `explain` shows those that were used.
+        self.next: Buckets | None = None
         self._model_axes = ModelAxes(axis.device, lambda each: claim_channel(self, [each]))
         self._numbers = itertools.count()
 
     @property
     def axes(self) -> list[Axis]:
-        """Every axis over which ranks must agree. Model-parallel peers sum each other's buckets."""
+        """The axes over which ranks must have the same buckets: the DP axis, and any TP axes."""
         return [self.axis, *self.buckets.model_axes]
 
     def fits(self) -> bool:
@@ -52,7 +53,7 @@ class Planner:
         return self.registry.properties() == self._properties
 
     def has_frozen(self) -> bool:
-        """Whether a parameter that is frozen on this rank might be left out."""
+        """Whether this rank has frozen a parameter that `update` might drop from the buckets."""
         return not all([parameter.requires_grad for parameter in self._droppable])
 
     def begin_round(self) -> None:
@@ -70,7 +71,8 @@ class Planner:
         try:
             self.options = options
             description = self._describe(registry, remarks)
-            agree([self.axis], description)  # before the ranks' indices are taken to mean the same
+            # Compare the models first, since the next lines refer to parameters by index.
+            agree([self.axis], description)
             self.registry, self._needed, self._dropped = registry, set[int](), set[int]()
             self._plan(union([self.axis], self._trainable()), {}, description)
         except BaseException:
@@ -78,12 +80,20 @@ class Planner:
             raise
 
     def update(self, unreduced: Collection[int]) -> bool:
-        """Take in these parameters, and drop those frozen everywhere. True if any has a gradient.
+        """Add to the buckets what any rank trains, and drop what all ranks have frozen.
 
-        One that is needed again, or only by some ranks, stays for good. Otherwise a model that
-        alternates between adapters would be planned anew at every step.
+        A parameter that is thawed again, or that only some ranks freeze, then stays for good.
+        Otherwise a model that alternates between adapters would be planned anew at every step.
+
+        Args:
+            unreduced: The indices of the gradients that this rank has yet to send.
+
+        Returns:
+            Whether any rank has such a gradient.
         """
         trainable, planned = self._trainable(), self.buckets.indices
+        # One gather carries four kinds of fact. The last two concern no parameter, so their index
+        # is 0.
         own = {("wanted", index) for index in (*trainable, *unreduced)}
         own |= {("frozen", index) for index in planned - trainable}
         own |= {("unreduced", 0)} if unreduced else set()
@@ -109,12 +119,13 @@ class Planner:
         self.buckets, self.next = self._arrange(params), None
 
     def adopt_order(self, arrivals: Iterable[int]) -> None:
-        """From the next round on, fill the buckets in the order in which the first rank's came."""
+        """From the next round on, order the buckets as the first rank's gradients arrived."""
         self.ordered, order = True, list(arrivals)
         if len(self.buckets.position) > 1 and len(self.buckets.dense) > 1:
             for axis in self.axes:
                 order = gather(axis, [] if axis.rank else order)[0]
-            if len(self.axes) > 2:  # axes of unrelated meshes need not form a grid
+            # Axes of unrelated meshes may not lead all ranks to the same first rank, so check.
+            if len(self.axes) > 2:
                 agree(self.axes, [f"parameter {index} next in its buckets" for index in order])
             position = {index: at for at, index in enumerate(order)}
             params = sorted(
@@ -126,6 +137,10 @@ class Planner:
     def _plan(
         self, wanted: set[int], kept: dict[int, ReplicatedParam], description: list[str]
     ) -> None:
+        """Make buckets for the indices in `wanted`, reusing the parameters in `kept`.
+
+        They are in reverse order, as a guess at the order of backward.
+        """
         params = {index: kept.get(index) or self._param(index) for index in sorted(wanted)}
         model_axes = model_axes_of([param.spec for param in params.values()])
         agree([self.axis, *model_axes], description)

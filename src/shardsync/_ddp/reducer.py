@@ -36,7 +36,7 @@ from .registry import OWNER, ParamRegistry
 from .replica_watcher import ReplicaWatcher, replaced
 from .rounds import Rounds
 
-# Oldest first: an order on which all ranks agree.
+# Every live reducer, oldest first. `replicate` is collective, so all ranks have the same order.
 _reducers: "weakref.WeakValueDictionary[int, DDPReducer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -55,10 +55,18 @@ _IDLE, _FORWARD, _LOCAL_FORWARD, _BACKWARD, _FAILED = StepState
 
 
 class DDPReducer(Reducer):
-    """Averages `model`'s gradients over `ranks`, which `mesh_axes` span.
+    """Averages the gradients of one replicated model, by starting a round in each backward.
 
-    Its parameters take the first rank's values, unless the ranks are `in_step` already. It leaves
-    the model untouched until `take_up` is called.
+    Building it is collective: it plans the buckets, and gives every rank the first rank's weights.
+    It puts no hook on the model until `install` is called.
+
+    Args:
+        model: The module that was given to `replicate`.
+        mesh: The user's mesh, or None for all ranks.
+        mesh_axes: The axes of that mesh. They are merged into the one `axis` to average over.
+        ranks: The global ranks that those axes span.
+        options: The other arguments of `replicate`.
+        in_step: Whether the ranks have equal weights already, so that none need be broadcast.
     """
 
     def __init__(
@@ -81,9 +89,10 @@ class DDPReducer(Reducer):
         self._rounds = Rounds(self.planner, self.writer, self._on_gradient)
         self._watcher = ReplicaWatcher(model, self._rounds, self._check_not_failed)
         self._backward = BackwardPass(self._end_backward)
-        self._round: BackwardState | None = None  # the open one
+        self._round: BackwardState | None = None  # the round that is open, if any
         self._own = Header()  # this rank's header for that round
         self._synced_local_forward = False  # that round's forward ran inside `no_sync`
+        # The calls of the model that are running, to tell if a backward was started inside one.
         self._calls = OpenCalls()
         self._buffers_due = True  # under "before_forward", at the next forward
         self._wrapper: weakref.ref[nn.Module] | None = None  # a stock DDP around the model
@@ -122,6 +131,7 @@ class DDPReducer(Reducer):
         self._adopt(options)
 
     def use_hook(self, hook: CommHook) -> None:
+        """Let a user's communication hook do the sending, or raise and change nothing."""
         if self.hook_name is not None:
             raise RuntimeError("model already has a communication hook; combine the two into one")
         if self._rounds.count:
@@ -132,7 +142,7 @@ class DDPReducer(Reducer):
         self._rounds.use_hook(hook)
 
     def inherit(self, earlier: "DDPReducer") -> None:
-        """Take over what the user gave to the reducer of a process group that is gone."""
+        """Keep the stepper, hook and sync setting of `earlier`, whose process group is gone."""
         self.writer.stepper, self.sync = earlier.writer.stepper, earlier.sync
         if self.writer.stepper is not None:
             self.writer.stepper.begin_step()
@@ -140,18 +150,20 @@ class DDPReducer(Reducer):
             self.use_hook(hook.restarted())
 
     def stand_in(self, policy: ReducePolicy) -> "DDPReducer":
-        """Another reducer for the same model, while this one is retired. Collective."""
+        """A temporary reducer for `compare`, while this one is uninstalled. Collective."""
         options = self.options._replace(policy=policy)
         return DDPReducer(self.model, self.mesh, self._mesh_axes, self.axis.ranks, options, True)
 
-    def take_up(self) -> None:
-        """Hook the parameters, and claim the modules. The opposite of `retire`."""
+    def install(self) -> None:
+        """Hook the parameters, start the watcher, and record this reducer on every module."""
         self._rounds.hooks.install()
         self._watcher.start()
         for module in self.planner.registry.modules.values():
-            vars(module)[OWNER] = self  # any part of the model keeps the whole in step
+            # This lets the tools find the reducer from any submodule, and keeps it alive.
+            vars(module)[OWNER] = self
 
-    def retire(self) -> None:
+    def uninstall(self) -> None:
+        """Undo `install`."""
         self._rounds.hooks.remove()
         self._watcher.stop()
         pipelining.stop_listening(self)
@@ -159,11 +171,12 @@ class DDPReducer(Reducer):
             vars(module).pop(OWNER, None)
 
     def _adopt(self, options: Options) -> None:
+        """Plan for the parameters that the model has now, and hook them. Collective."""
         self._rounds.settle()
         old = self.planner.registry
         self._plan(old, options)
         self._rounds.follow_registry()
-        self.take_up()
+        self.install()
         if any(p in self.planner.registry.sharded for info in old.infos for p in info.places):
             _warn_of_wrapper("fully_shard", "FSDP2 alone reduces the parameters that it took")
 
@@ -179,9 +192,13 @@ class DDPReducer(Reducer):
     # Forward
 
     def before_forward(self, call: FrameType) -> None:
-        """`call` is the frame that lasts as long as this call of the model."""
+        """Prepare for the backward that will follow, and broadcast buffers if they are due.
+
+        `call` is a Python frame that runs for as long as this call of the model does.
+        """
         self._calls.enter(call)
-        if in_backward() or self._backward.running:  # a checkpoint, or another thread's call
+        # A checkpoint's recomputation, or another thread's call, does not begin a step.
+        if in_backward() or self._backward.running:
             return
         if training := torch.is_grad_enabled():
             self._check()
@@ -190,7 +207,8 @@ class DDPReducer(Reducer):
             if self._buffers_due:
                 self._rounds.settle()
                 self._rounds.buffers.check_and_send()
-            self._buffers_due = training and self.sync  # DDP's rule
+            # As in DDP, buffers go out at the forward after a training forward that syncs.
+            self._buffers_due = training and self.sync
 
     def after_forward(self) -> None:
         self._calls.leave()
@@ -201,7 +219,8 @@ class DDPReducer(Reducer):
         if rounds.join is not None:
             rounds.join.notify(at_forward=True)
         if self.planner.registry.needs_adopting():
-            # A rank whose model has not changed will start a round next, so meet it in one.
+            # A rank whose model has not changed will start a round next. Announcing the change in a
+            # round gives both ranks a matching collective, so they raise and do not hang.
             self._whole_round(Header(adopting=True))
             self._adopt(self.options)
         rounds.hooks.install()
@@ -216,6 +235,7 @@ class DDPReducer(Reducer):
     # Backward
 
     def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
+        """Pass a gradient that autograd has just written to the open round, or begin one."""
         if not self.sync:
             if self.state is _LOCAL_FORWARD:
                 self.state = _IDLE
@@ -244,16 +264,19 @@ class DDPReducer(Reducer):
         self.state = _BACKWARD
 
     def _own_header(self) -> Header:
+        """This rank's header for a round in backward. `Rounds.send` adds more flags later."""
         timing, inside = self.options.broadcast_buffers, self._calls.around_backward()
         forward_seen = (self.state is _FORWARD or inside) and not self._joining
+        # Under "before_forward", the round sends the buffers if no forward hook has done so.
         due = not forward_seen if timing == "before_forward" else bool(timing)
         return Header(training=True, inside_forward=inside, buffers_due=due)
 
     def _end_backward(self) -> None:
-        """Finish every model of this backward: first all send, then all wait, oldest first.
+        """End the rounds of all replicated models that this backward has reached.
 
-        So no rank waits on one model while a peer waits for its buckets of another. Within `Join`
-        they wait in the order of its list, which a rank that has joined follows.
+        All models send their buckets before any model waits. Otherwise a rank could wait on one
+        model while its peer waits for the buckets of another. The models go oldest first. Within
+        `Join` they go in the order of its list, because a rank without data uses that order.
         """
         live = list(_reducers.values())
         ending = [each for each in live if each.state is _BACKWARD and each._backward.ending]
@@ -263,17 +286,19 @@ class DDPReducer(Reducer):
             for each in ending:
                 state, each._round = each._round, None
                 assert state is not None
-                each.state = _FAILED  # until the round has come through
+                each.state = _FAILED  # it becomes IDLE below, unless something raises
                 sent.append((each, state, each._rounds.send(state, each._own, len(ending) == 1)))
             for each, state, own in sent:
                 each._rounds.finish(state, own)
                 each.state = _IDLE
         for each in ending:
-            each._backward.reset()  # the step is whole, even if the warning is raised as an error
+            # Do this before warning: the step has succeeded, even if the warning is an error.
+            each._backward.reset()
         for each in ending:
             each._warn_of_local_forward()
 
     def _warn_of_local_forward(self) -> None:
+        """Warn once if `no_sync` covered the forward but not the backward, as DDP allows."""
         cause = Cause.FORWARD_ONLY_NO_SYNC
         if self._synced_local_forward and self.axis.size > 1 and cause not in self._watcher.warned:
             warn(cause.message([type(self.model).__name__]))
@@ -293,7 +318,7 @@ class DDPReducer(Reducer):
             self._whole_round(own)
 
     def _whole_round(self, own: Header) -> None:
-        """A round outside backward. It takes gradients only if it is `training`."""
+        """Run a whole round outside backward. It sends zeros unless `own.training` is set."""
         with torch.no_grad():
             state = self._rounds.begin(withholds=not own.training)
             self._rounds.finish(state, self._rounds.send(state, own))
@@ -313,6 +338,7 @@ class DDPReducer(Reducer):
     # For torch's Join
 
     def join_hook(self, divide_by_initial_world_size: bool = True, **others: object) -> JoinContext:
+        """Make the hook by which a rank without data keeps matching the other ranks' rounds."""
         self._rounds.settle()
         shadow = functools.partial(self._whole_round, Header())
         join = JoinContext(
@@ -326,6 +352,7 @@ class DDPReducer(Reducer):
         return self._rounds.join is not None and self._rounds.join.enabled
 
     def _end_join(self, source: int) -> None:
+        """Give all ranks the weights and buffers of `source`, which trained the longest."""
         self._rounds.leave_join()
         broadcast(self.planner.registry.parameters, self.axis, source)
         self._rounds.buffers.check_and_send(source)
@@ -354,7 +381,7 @@ class DDPReducer(Reducer):
                 self._rounds.reset(state)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a copy of the model has no ranks
+        return type(None), ()  # process groups cannot be copied, so a copy gets None
 
 
 def _check_policy_beside_hook(policy: ReducePolicy) -> None:

@@ -1,4 +1,4 @@
-"""Which parameters and buffers a replicated model has now. Users change wrapped models."""
+"""Listing a replicated model's parameters and buffers, and noticing when the user changes them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -29,18 +29,18 @@ class ParamInfo(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of its gradient."""
+        """The dtype of its gradient."""
         return self.parameter.grad_dtype or self.parameter.dtype
 
     @property
     def sparse(self) -> bool:
-        """Whether its gradient is sparse. The modules say so, since a rank may have none."""
+        """Whether its gradient is sparse. Its modules decide, as a rank may have no gradient."""
         kinds = (nn.Embedding, nn.EmbeddingBag)
         tables = all(isinstance(module, kinds) and module.sparse for module, _ in self.places)
         return tables and type(self.parameter) is nn.Parameter
 
     def describe(self) -> str:
-        """All that must be equal on every rank."""
+        """A line with everything about the parameter that must be equal on all ranks."""
         parameter = self.parameter
         return (
             f"{self.name} (shape {tuple(parameter.shape)}, strides {parameter.stride()}, "
@@ -49,6 +49,7 @@ class ParamInfo(NamedTuple):
         )
 
     def check_materialised(self, device: torch.device) -> None:
+        """Raise a ValueError unless the parameter is initialised and on `device`."""
         if nn.parameter.is_lazy(self.parameter):
             raise ValueError(
                 f"{self.name} is uninitialised. Run one forward before shardsync.replicate."
@@ -62,7 +63,10 @@ class ParamInfo(NamedTuple):
 
 
 class ParamRegistry:
-    """The parameters of `model` that are not FSDP2's, another reducer's, or on an ignore list."""
+    """The parameters that the reducer `owner` is to reduce in `model`, as they are now.
+
+    It leaves out those of FSDP2, those of another `replicate` call, and those on DDP's ignore list.
+    """
 
     def __init__(self, model: nn.Module, owner: object) -> None:
         groups, everything = groups_of(*model.modules()), list(model.modules())
@@ -76,6 +80,7 @@ class ParamRegistry:
             if vars(module).get(OWNER) is owner or not vars(module).get(OWNER)
         }
         found: dict[int, ParamInfo] = {}
+        # Each place that holds a parameter, as a module's own dict and the key in it.
         self._cells = []
         for prefix, module in self.modules.items():
             for name, parameter in (cells := parameters_of(module)).items():
@@ -92,31 +97,40 @@ class ParamRegistry:
         self.marks = marks.MarkedPlaces([info.places for info in self.infos])
         self._buffers = [(prefix, buffers_of(module)) for prefix, module in self.modules.items()]
         self._identity = self._identify()
-        self._swapped_in: object = None  # the identity under the last `functional_call`
-        self._attributes = {id(vars(p)): vars(p) for p in self.parameters}  # keeps the ids taken
+        # What `_identify` gave inside the last `functional_call`.
+        self._swapped_in: object = None
+        # `swap_tensors` keeps a parameter's `id` but exchanges its `__dict__`, so that identifies
+        # it. Holding the dicts keeps their ids from being reused.
+        self._attributes = {id(vars(p)): vars(p) for p in self.parameters}
 
     def unregistered(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-        """Those of `parameters` that were not found, or have been swapped since."""
+        """Those of `parameters` that are new, or that `swap_tensors` has replaced in place."""
         return [p for p in parameters if id(vars(p)) not in self._attributes]
 
     def stale(self) -> bool:
-        """Whether a module or parameter was added, removed or replaced. Quick."""
+        """Whether a module or parameter was added, removed or replaced since this list was made."""
         return self._identify() != self._identity
 
     def needs_adopting(self) -> bool:
-        """Whether it is `stale`, other than for one call under `torch.func.functional_call`."""
+        """Whether the model has changed for good, so that its parameters must be listed again.
+
+        `torch.func.functional_call` also replaces parameters, but only for one call.
+        """
         if (identity := self._identify()) == self._identity or identity == self._swapped_in:
             return False
         found = [cells.get(name) for cells, name in self._cells]
         if any(each is not None and not isinstance(each, nn.Parameter) for each in found):
-            return False  # only that function can put a plain tensor there
+            return False  # only `functional_call` can put a plain tensor there
         if in_functional_call():
             self._swapped_in = identity  # so that the stack is not searched at every step
             return False
         return True
 
     def properties(self) -> list[object]:
-        """What buckets depend on, and can change while the parameters stay the same objects."""
+        """The dtypes, sizes, strides, device and marks, for the planner to compare at each round.
+
+        The buckets depend on these, and they can change while the parameters stay the same objects.
+        """
         parameters = self.parameters
         # Lists of plain values: a tuple for each parameter would keep the garbage collector busy.
         return [
@@ -128,7 +142,7 @@ class ParamRegistry:
         ]
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        """By name, each once."""
+        """The module buffers by name. One that several modules share is listed once."""
         found = {
             id(buffer): (prefix + name, buffer)
             for prefix, buffers in self._buffers
@@ -139,6 +153,7 @@ class ParamRegistry:
         return dict(found.values())
 
     def _identify(self) -> object:
+        """A value that changes whenever a module or parameter is added, removed or replaced."""
         return (
             identities([cells.get(name) for cells, name in self._cells]),
             list(map(len, self._registries)),

@@ -10,7 +10,7 @@ from .rounds import Rounds
 
 
 def replaced() -> RuntimeError:
-    """The error for parameters that `replicate` has had no chance to take on."""
+    """The error for parameters that were replaced without a later forward to notice it."""
     return RuntimeError(
         "modules or parameters were replaced after shardsync.replicate, and the model has not "
         "been called since (or only through torch.compile), so they are not kept in step. "
@@ -19,7 +19,7 @@ def replaced() -> RuntimeError:
 
 
 class ReplicaWatcher(Watcher):
-    """Watches `model`, which `rounds` reduce. `check_not_failed` raises after a failed backward."""
+    """Checks a replicated model before a step. `check_not_failed` raises if a backward failed."""
 
     def __init__(
         self, model: nn.Module, rounds: Rounds, check_not_failed: Callable[[], None]

@@ -1,9 +1,9 @@
 """The protocol between the ranks of a replicated model.
 
-A round sends every bucket once, and ends with a header that all ranks share. A round is the only
-collective that a rank starts by itself. If it needs anything else, it sets a flag in the header.
-All ranks then do that together: drop the round, raise, plan anew, send the gradients that were left
-behind, or run a second round.
+A round sends every bucket once, and ends with a header that all ranks share. A rank that needs any
+further collective does not start it alone, because the others would not match it. It sets a flag in
+the header. All ranks then act on that flag together: they drop the round, raise, plan anew, send
+the gradients that were left behind, or run a second round.
 """
 
 import warnings
@@ -44,15 +44,16 @@ class Rounds:
         self.lockstep = Lockstep(planner)
         self.comm_hook: CommHook | None = None
         self.join: JoinContext | None = None
-        self.count = 0  # of the rounds that have begun
-        self.watched: list[Watched] = []  # in the last round
-        # For the parameters whose gradients arrive in several parts: how many, by their index.
+        self.count = 0  # how many rounds have begun
+        self.watched: list[Watched] = []  # what `watch=True` noted in the last round
+        # How many times a gradient arrives in one backward, by parameter index, if more than once.
+        # That happens to a layer that is reused under reentrant checkpointing.
         self._expected: dict[int, int] = {}
         self._reset_round: BackwardState | None = None  # see [Note: reset under replicate]
         self._met_reset = False  # the last round carried another rank's `reset`
 
     def follow_registry(self) -> None:
-        """Move over to the parameters that the planner has just adopted."""
+        """Move the hooks and the buffer broadcast to the planner's new registry."""
         self.hooks, self._expected = self.hooks.moved_to(self.planner.registry), {}
         self.buffers = BufferSync(self.planner.axis, self._find_buffers)
 
@@ -72,9 +73,12 @@ class Rounds:
     def begin(
         self, early: bool = False, create_graph: bool = False, withholds: bool = False
     ) -> BackwardState:
-        """Start a round. If `early`, its buckets may leave during backward.
+        """Start a round.
 
-        One that `withholds` sends zeros, and leaves this rank's gradients where they are.
+        Args:
+            early: Whether full buckets may leave during backward. Otherwise all wait for `send`.
+            create_graph: Whether the results must be differentiable.
+            withholds: Whether to send zeros, and leave this rank's gradients in `.grad`.
         """
         self.settle()
         planner, self._met_reset = self.planner, False
@@ -83,16 +87,21 @@ class Rounds:
             early &= self.join.divides_by_all
         planner.begin_round()
         self.count, self.watched, withholds = self.count + 1, [], withholds or not planner.fits()
-        # A first use uploads tables, loads kernels and connects peers, which all block the host.
+        # New buckets wait for the end of backward. Their first use uploads tables, loads kernels
+        # and connects peers, and each of those blocks the host.
         early &= planner.ordered and not (create_graph or withholds)
-        # A thread that waits for no network would only contend with backward for the GIL.
-        early &= not (planner.buckets.brief and self.stream.threaded and not self._writer.stepper)
+        # A small model on one host's CPUs waits too. There is no network time to hide, and the
+        # sending thread would only compete with backward for the GIL.
+        early &= not (
+            planner.buckets.small_and_local and self.stream.threaded and not self._writer.stepper
+        )
         return self._state(self._expected if early else None, withholds, create_graph)
 
     def send(self, state: BackwardState, own: Header, may_block: bool = True) -> Header:
-        """Issue the buckets that have not left yet.
+        """Issue the buckets that have not left yet, and return the header that they carry.
 
-        `own` is this rank's header so far. Returns it as it was sent, with what is added here.
+        That is `own`, with `changed` and the flags of `Lockstep` added. With `may_block`, the
+        reductions may run on the calling thread.
         """
         if own.training:
             fits = not (state.withholds or self.planner.has_frozen()) and self.buffers.fits()
@@ -103,7 +112,10 @@ class Rounds:
         return own
 
     def finish(self, state: BackwardState, own: Header) -> None:
-        """Wait for the round, and do what its header asks of all ranks."""
+        """Wait for the round, do what its header asks of all ranks, and set `.grad`.
+
+        `own` is the header that `send` returned.
+        """
         header, size = state.wait(), self.planner.axis.size
         header = own if capture.capturing() else header
         if header.failed:
@@ -116,12 +128,14 @@ class Rounds:
                 "ranks only. Change the model alike on all, and call shardsync.replicate again."
             )
         active = self.join.active_ranks() if self.join and self.join.enabled else range(size)
-        if len(active) == size:  # a rank that has run out of data is out of step on purpose
+        if len(active) == size:  # under `Join`, a rank without data rightly takes no step
             self.lockstep.check(header, own)
         if header.adopting:
             state.results_before_failure()
             return
         passes = [(state, state.results())]
+        # A second pass sends the gradients that were left behind. Its means are added to the
+        # first's.
         if header.changed and self._replan():
             rest = self._state(None, state.withholds and not own.training, state.create_graph)
             rest.send_rest(Header(), may_block=True)
@@ -168,7 +182,7 @@ class Rounds:
         self.lockstep.forget()
 
     def settle(self) -> None:
-        """Wait for the round that `reset` has left in flight. Call it before any collective."""
+        """Wait for a round that `reset` has left in flight. Call it before any other collective."""
         if (state := self._reset_round) is not None:
             self._reset_round = None
             state.wait()
@@ -186,13 +200,14 @@ class Rounds:
         return BackwardState(context, expected, withholds, create_graph)
 
     def _replan(self) -> bool:
-        """Plan for what any rank has changed. True if any has gradients left to send."""
+        """Update the plan on all ranks, and return whether any rank has gradients left to send."""
         self.hooks.install()
         self.hooks.forget_dropped()
         self.buffers.update()
         return self.planner.update(self.hooks.unreduced)
 
     def _write(self, state: BackwardState, results: Results) -> None:
+        """Put `results` into `.grad`. Under `create_graph`, give them a graph first."""
         self.watched += state.watched
         if not state.create_graph:
             self._writer.write(results)
@@ -209,7 +224,11 @@ class Rounds:
                 param.parameter.grad = mean if old is None or mean is None else old + mean
 
     def _poison(self, state: BackwardState) -> None:
-        """After some rank's failure, leave no gradient that could be taken for the mean."""
+        """Fill every `.grad` with NaN after a rank has failed, so that none passes for the mean.
+
+        Under `step_in_backward`, NaN would reach the weights. There the buckets that all ranks
+        completed are applied, and the other gradients are dropped.
+        """
         whole = state.results_before_failure()
         self.lockstep.forget()
         if self._writer.stepper is not None:
@@ -228,7 +247,7 @@ class Rounds:
                 parameter.grad = param.wrap(nan)
 
     def _learn(self, state: BackwardState) -> None:
-        """Let later rounds send each bucket as soon as it is full."""
+        """Note how often and in what order gradients arrived, so later buckets can leave early."""
         for index, count in state.arrivals.items():
             if count > 1:
                 self._expected[index] = max(count, self._expected.get(index, 0))
@@ -238,7 +257,10 @@ class Rounds:
                 self._rehearse(state.taken.keys())
 
     def _rehearse(self, present: Set[int]) -> None:
-        """Reduce zeros in the new buckets, so that their first real use blocks nothing."""
+        """Reduce zeros in the new buckets, so that their first real use does not block the host.
+
+        `present` holds the indices of the parameters that had a gradient in this round.
+        """
         buckets = self.planner.next
         assert buckets is not None
         for each in buckets.dense:
@@ -248,5 +270,6 @@ class Rounds:
                 each, gradients, flags, Header(), stream=self.stream, data_axis=buckets.axis
             )
             self.stream.wait()
-            work.reduction.present_anywhere()  # a CUDA graph may need the answer
+            # Read the flags now, because a CUDA graph's capture could not read them.
+            work.reduction.present_anywhere()
         self.planner.pool.end_step()

@@ -23,9 +23,20 @@ CallHook = Callable[[torch.Tensor], Callable[[], torch.Tensor]]
 
 
 class Work:
-    """Issues the reduction of `gradients` on `stream`. After a wait for that, see `results`.
+    """One bucket's reduction, which is issued when this object is made.
 
-    With `keep_inputs`, no gradient is overwritten. `present` are the bucket's presence flags.
+    Wait for `stream` before calling `results` or `header`.
+
+    Args:
+        of: The bucket and its parameters.
+        gradients: One for each parameter. None is sent as zeros.
+        present: The presence flags that this bucket carries.
+        header: This rank's header.
+        stream: Where the reduction runs.
+        data_axis: The ranks to average over. With a hook, the bucket's own plan lacks them.
+        hook: A user's communication hook, which takes the place of the DP stage.
+        keep_inputs: Whether `gradients` must not be overwritten by the results.
+        may_block: Whether the reduction may run on the calling thread.
     """
 
     def __init__(
@@ -57,7 +68,7 @@ class Work:
         ]
         targets = [param.spec.ordered(result) for param, result in zip(self.params, self._results)]
         if not bucket.agreed:
-            stream.wait()  # its jobs use the same groups
+            stream.wait()  # the stream's jobs use the process groups that `agree` needs
             bucket.agree(gradients, [data_axis])
         self.reduction = Reduction(bucket, gradients)
         stream.record_stream(t for t, r in zip(self.reduction.tensors, self._results) if t is not r)
@@ -68,7 +79,11 @@ class Work:
                 self._hooked = hook(flat)
 
     def results(self, in_place: bool = True) -> list[torch.Tensor]:
-        """Each parameter's local result. `in_place` moves it into a `.grad` that must last."""
+        """This rank's part of each parameter's reduced gradient.
+
+        With `in_place`, a result is copied into the memory of a `.grad` that existed before this
+        backward. See `ReplicatedParam.lasting_memory`.
+        """
         self._future.result()
         if self._hooked is not None:
             reduced = views_of(self._hooked(), self.params)
@@ -77,9 +92,10 @@ class Work:
         return [new if old is None or not in_place else old.copy_(new) for old, new in pairs]
 
     def header(self) -> Header:
-        """What any rank has said in this bucket. Synchronises the host.
+        """This bucket's header, combined over all ranks. Synchronises the host.
 
-        A graph cannot do that. It asserts at each replay that no rank has failed or changed.
+        A CUDA graph cannot synchronise. It asserts at each replay that `failed` and `changed` are
+        false.
         """
         self._future.result()
         if capture.capturing():
@@ -103,7 +119,10 @@ class Work:
 def reduce_sparse(
     of: ParamBucket, gradient: torch.Tensor | None, hook: CallHook | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A sparse gradient through its plan's stages, and its `watch`. Blocks the host."""
+    """Reduce a sparse gradient through the stages of its plan. Blocks the host.
+
+    Returns the result, and a flag that says whether the local gradient held an inf or NaN.
+    """
     (param,), bucket = of
     plan, gradient = bucket.plan(bucket.inputs), as_sparse(gradient, local_of(param.parameter))
     watch = holds_nonfinite(gradient.values())[None]

@@ -31,6 +31,8 @@ PRECISIONS = {
 
 
 class Row(NamedTuple):
+    """One line of the demo's table: what one backward's reduction cost, and its error."""
+
     error: float
     bytes: int
     collectives: int
@@ -38,9 +40,10 @@ class Row(NamedTuple):
 
 
 def limit(precision: str, stock_error: float) -> float:
-    """On repetitive text, bf16's own rounding in backward can exceed the usual limit.
+    """The largest relative error that passes, given stock's error on the same batch.
 
-    No reduction can undo that, so there the limit is a little above stock's error.
+    On repetitive text, bf16's own rounding in backward can exceed the usual limit. No reduction can
+    undo that, so there the limit is a little above stock's error.
     """
     return max(PRECISIONS[precision][1], 1.5 * stock_error if precision == "bf16" else 0)
 
@@ -51,6 +54,8 @@ def say(line: Any = "") -> None:
 
 
 class Demo:
+    """The demo's checks on one rank. Gradients are compared with those of the fp64 `single`."""
+
     def __init__(self, data: bytes, device: str) -> None:
         world = dist.get_world_size()
         tp = 2 if world % 2 == 0 else 1
@@ -73,6 +78,7 @@ class Demo:
         return shard(model, mesh, reduce=reduce, mp_policy=PRECISIONS[precision][0])
 
     def mine(self, batch: torch.Tensor, tp: bool = True) -> torch.Tensor:
+        """This data-parallel rank's share of `batch`."""
         mesh = self.mesh["dp"] if tp else self.flat
         return batch.chunk(mesh.size())[mesh.get_local_rank()].to(self.device)
 
@@ -88,6 +94,7 @@ class Demo:
         return [name for name in ALGORITHMS if name != "two_level" or self.hosts_fit]
 
     def check_kernels(self, triton: bool) -> bool:
+        """Run one step through the Triton kernels, or torch's, and return whether it was right."""
         model = self.build(ReducePolicy(kernels="triton" if triton else "torch"), "fp32")
         self.backward(model)
         error = self.error(model)
@@ -99,7 +106,10 @@ class Demo:
         return error < PRECISIONS["fp32"][1]
 
     def check_algorithms(self) -> bool:
-        """Without TP as well, since a data-parallel axis of two ranks has only one level."""
+        """Run one step with each algorithm, and return whether all were right.
+
+        Each also runs without TP, because `two_level` needs more than two data-parallel ranks.
+        """
         say("\nEach algorithm's error against a single process:")
         say(f"  {'':12}{'FSDP x TP, fp32':>17}{'FSDP, bf16':>13}")
         self.backward(stock := self.build(None, "bf16", tp=False), tp=False)
@@ -118,7 +128,7 @@ class Demo:
         return passed
 
     def train(self, steps: int) -> bool:
-        """Whether the loss stayed finite. Each algorithm takes a turn, and `auto` the last."""
+        """Train with each algorithm in turn, and return whether the loss stayed finite."""
         kernels = select_kernels("auto", self.device).name
         say(f"\nTraining in bf16 with fp32 reduction, on {kernels} kernels:")
         model = self.build(ReducePolicy(), "bf16")
@@ -142,6 +152,7 @@ class Demo:
         return finite
 
     def measure(self, precision: str) -> dict[str, Row]:
+        """Measure one backward's reduction under stock FSDP2 and under shardsync."""
         models = {"stock FSDP2": self.build(None, precision)}
         models["shardsync"] = self.build(ReducePolicy(), precision)
         meter = {name: meters.ReductionMeter(model) for name, model in models.items()}
@@ -170,6 +181,7 @@ class Demo:
         return self.backend == "gloo" and meters.bytes_written() is not None
 
     def compare(self) -> bool:
+        """Print the table of `measure`, and return whether shardsync's errors were small enough."""
         how = "as sent or read" if self.counts_bytes else "calculated"
         say(f"\nOne backward's reduction on rank 0 (bytes {how}; error against a single process):")
         say(f"  {'':18}{'error':>9}{'bytes sent':>13}{'collectives':>13}{'time':>11}")
@@ -191,7 +203,7 @@ class Demo:
 
 
 def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
-    """Whether shardsync's gradients matched a single process's."""
+    """Run the demo on this rank, and return whether the gradients matched a single process's."""
     # Gathering a whole gradient to compare it draws advice on speed, which does not apply.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     demo = Demo(data, device)

@@ -29,7 +29,7 @@ def bytes_written() -> int | None:
 
 @contextlib.contextmanager
 def peer_messages(note: Callable[[int], object]) -> Iterator[None]:
-    """For each message in peer memory, `note` is given the bytes that the peers read of it."""
+    """Call `note` for each message in peer memory, with the bytes that peers read of it."""
     publish = DoubleBuffer.publish
 
     def noting(buffers: DoubleBuffer, *args: Any) -> list[torch.Tensor]:
@@ -101,7 +101,11 @@ class ReductionMeter:
 
     @contextlib.contextmanager
     def measuring(self, count: bool) -> Iterator[None]:
-        """Counting collectives slows them, so do it in a backward of its own."""
+        """Measure the backward in this block.
+
+        With `count`, its collectives are listed too. That slows them, so take times in another
+        backward.
+        """
         self.seconds, self.bytes, self._counting = 0.0, 0, count
         if count:
             self.collectives.calls.clear()

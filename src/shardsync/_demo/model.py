@@ -22,6 +22,8 @@ from .._fsdp.api import fully_shard
 
 @dataclass(frozen=True)
 class Config:
+    """The model's sizes. With `tied`, the head shares the embedding's weight."""
+
     width: int = 64
     hidden: int = 176
     layers: int = 2
@@ -41,6 +43,8 @@ def _rotate(x: torch.Tensor) -> torch.Tensor:
 
 
 class Attention(nn.Module):
+    """Causal self-attention with rotary position embeddings."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.head_width = config.width // config.heads
@@ -58,6 +62,8 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A SwiGLU feed-forward layer."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.w1 = nn.Linear(config.width, config.hidden, bias=False)
@@ -69,6 +75,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """One transformer layer, with an RMSNorm before each of its two parts."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.RMSNorm(config.width, 1e-5), Attention(config)
@@ -80,6 +88,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A language model of bytes. Equal seeds give equal weights on every rank."""
+
     def __init__(self, config: Config, seed: int = 0) -> None:
         super().__init__()
         torch.manual_seed(seed)
@@ -106,6 +116,7 @@ class Transformer(nn.Module):
 
 
 def tensor_parallel(model: Transformer, mesh: DeviceMesh, sequence_parallel: bool = True) -> None:
+    """Split `model`'s layers over the TP `mesh`, in place."""
     between = Shard(1) if sequence_parallel else Replicate()
     plan: dict[str, Any] = {
         "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=between),
@@ -124,6 +135,7 @@ def tensor_parallel(model: Transformer, mesh: DeviceMesh, sequence_parallel: boo
 
 
 def shard(model: Transformer, mesh: DeviceMesh, **kwargs: Any) -> Transformer:
+    """Apply `fully_shard` with `kwargs` to each block, and then to the whole model."""
     for block in model.layers:
         fully_shard(block, mesh=mesh, **kwargs)
     return fully_shard(model, mesh=mesh, **kwargs)

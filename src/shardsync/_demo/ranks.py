@@ -103,6 +103,7 @@ def launch(
 
 
 def leave() -> None:
+    """Destroy the default process group, once every rank has finished with it."""
     if dist.is_initialized():
         dist.all_reduce(torch.zeros(1))  # nobody is still receiving
         dist.destroy_process_group()

@@ -64,7 +64,7 @@ def is_decided(group: ParamGroup) -> bool:
 
 
 def check_changeable(groups: list[ParamGroup]) -> None:
-    """Raise if gradients would be lost, were these groups to change hands or policy now."""
+    """Raise if attaching, detaching or a new policy would lose gradients that `groups` hold."""
     for group in groups:
         held = Held.FOR_REPLICAS if group.holds_partial_sum() else None
         if (trigger := trigger_of(group)) is not None:
@@ -78,7 +78,7 @@ def check_changeable(groups: list[ParamGroup]) -> None:
 
 
 def prepare(groups: list[ParamGroup], policy: ReducePolicy) -> list[FSDPReducer]:
-    """New reducers for those of `groups` that lack `policy`. It may raise, and changes nothing."""
+    """Make reducers for those of `groups` that lack `policy`. It may raise, but changes nothing."""
     groups = [g for g in groups if (reducer := reducer_of(g)) is None or reducer.policy != policy]
     check_changeable(groups)
     reducers = [FSDPReducer(group, policy, reducer_of(group)) for group in groups]
@@ -89,7 +89,7 @@ def prepare(groups: list[ParamGroup], policy: ReducePolicy) -> list[FSDPReducer]
 
 
 def commit(reducers: list[FSDPReducer]) -> None:
-    """Put what `prepare` gave in place."""
+    """Install the reducers that `prepare` returned."""
     for reducer in reducers:
         if (trigger := trigger_of(reducer.group)) is None:
             Trigger(reducer).install()
@@ -99,10 +99,12 @@ def commit(reducers: list[FSDPReducer]) -> None:
 
 
 def install(groups: list[ParamGroup], policy: ReducePolicy) -> None:
+    """Let shardsync reduce all of `groups` with `policy`, or raise and change none."""
     commit(prepare(groups, policy))
 
 
 def remove(group: ParamGroup) -> None:
+    """Hand `group` back to stock FSDP2, once its reductions have finished."""
     if (trigger := trigger_of(group)) is not None:
         trigger.wait()
         trigger.uninstall()

@@ -1,8 +1,9 @@
 """`accumulate="host"`: this rank's part of its host's gradients, summed over microbatches.
 
-Neighbours that had lost step would add one microbatch's or module's gradient to another's. So each
-bucket carries a header: whether this backward syncs, and a fingerprint of the group. Each bit has
-one flag for 1 and one for 0, and where ranks differ both arrive set.
+If the ranks of a host fell out of step, they would add up gradients of different microbatches or
+modules. To detect that, each bucket carries some check bits: whether this backward syncs, and a
+fingerprint of the group. Each bit is sent as two flags, one for 1 and one for 0. Both arrive set if
+the ranks differ.
 """
 
 import zlib
@@ -20,7 +21,7 @@ HEADER_FLAGS = 2 * _BITS
 
 
 class HostSums:
-    """One bucket's sums between two backward passes that sync."""
+    """One bucket's running sums, from one backward that syncs to the next."""
 
     def __init__(self, spec: BucketSpec) -> None:
         self._name = spec.grads[0].name
@@ -29,6 +30,7 @@ class HostSums:
         self.forget()
 
     def forget(self) -> None:
+        """Drop the sums."""
         self._sums: Sequence[torch.Tensor] = ()  # one for each collective of the DP stage
         self._inputs: Inputs | None = None
         self._present: Sequence[bool] = ()
@@ -36,7 +38,10 @@ class HostSums:
     def pack(
         self, reduction: Reduction, inputs: Inputs, present: list[bool], settings: Settings
     ) -> list[bool]:
-        """Pack in the layout of the sums. Gives which gradients this rank has had so far."""
+        """Pack a microbatch in the same layout as the sums, with the check bits.
+
+        Returns which gradients this rank has had in any microbatch so far.
+        """
         if self._inputs is not None:
             present = [now or before for now, before in zip(present, self._present)]
             if inputs != self._inputs:
@@ -48,7 +53,10 @@ class HostSums:
         return present
 
     def add(self, reduction: Reduction) -> None:
-        """Add the host's packed gradients, after which `reduce_data` would send the sums on."""
+        """Add the host's packed gradients to the sums, and assert that its ranks are in step.
+
+        After this, `reduction.reduce_data` would send the sums to the other hosts.
+        """
         self._sums = reduction.sum_in_host(self._sums)
         layout = reduction.plan.data[0].collective.layout
         header = self._sums[0].view(-1, layout.size).narrow(1, layout.offsets[-1], HEADER_FLAGS)

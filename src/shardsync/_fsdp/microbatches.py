@@ -24,7 +24,10 @@ from .._torch.tensors import assert_async
 
 
 class MicrobatchPoll:
-    """Asks the ranks of `axis` about all of `groups` at once, so that one message serves a pass."""
+    """Asks the ranks of `axis` which of `groups` hold accumulated gradients.
+
+    It asks about all the groups at once, so that a backward needs only one such message.
+    """
 
     def __init__(
         self,

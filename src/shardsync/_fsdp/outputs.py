@@ -14,6 +14,7 @@ _MAX_DEPTH = 8
 
 
 def _fields(value: Any) -> list[Any]:
+    """The values of an object's attributes, slots and closure variables."""
     slots = [name for kind in type(value).__mro__ for name in _names(vars(kind).get("__slots__"))]
     named = [getattr(value, name, None) for name in slots if not name.startswith("__")]
     captured = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
@@ -25,9 +26,10 @@ def _names(slots: Any) -> list[str]:
 
 
 def walk(value: Any, objects: bool) -> Iterator[tuple[Any, bool]]:
-    """Each tensor and each object in `value`, and whether it lies inside an object.
+    """Yield each tensor and each other object in `value`, with whether FSDP2 may overlook it.
 
-    Objects are anything but tuples, lists and dicts. They are opened only if `objects` is set.
+    FSDP2 is sure to look only inside plain tuples, lists and dicts. This function looks inside
+    other objects too, if `objects` is set.
     """
     seen, stack = set(), [(value, False, 0)]
     while stack:

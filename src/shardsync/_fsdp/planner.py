@@ -34,11 +34,13 @@ class Planner:
         self.only_replicated = self.replicas is not None and (
             not self.shard or self.shard.size == 1
         )
-        self.agreed_on: list[str] | None = None  # the `describe` that all ranks were found to have
-        self.pool: BufferPool | None = None  # from the first agreement on
+        # What `describe` returned when the ranks last compared it, or None before they have.
+        self.agreed_on: list[str] | None = None
+        self.pool: BufferPool | None = None  # set when the ranks first compare their groups
         self.connected = False
         self._numbers = itertools.count()
-        # For the user's own collectives and allocators, which only `native` goes through.
+        # The policy to use if the user sets a collective or an allocator, which only `native`
+        # calls. It is None if this policy rules `native` out.
         self._native = (
             dataclasses.replace(policy, algorithm="native") if allows_native(policy) else None
         )
@@ -51,8 +53,9 @@ class Planner:
     def policy_for(self, settings: Settings) -> ReducePolicy:
         """The policy to plan with, given the objects that the user has set for FSDP2's collectives.
 
-        A policy that rules `native` out goes without an object that only allocates, such as
-        `set_symm_mem_for_comm`'s. That still serves torch's all-gather.
+        Such an object needs `native`. If the policy rules that out, a custom collective raises
+        NotImplementedError. An object that only allocates, such as `set_symm_mem_for_comm`'s, is
+        ignored instead, and still serves torch's all-gather.
         """
         if settings.scatter_comm is None and settings.replicas_comm is None:
             return self.policy
@@ -65,7 +68,7 @@ class Planner:
         return self._native or self.policy
 
     def follow(self, settings: Settings) -> None:
-        """Let the next reduction use the process group and the objects that are set now."""
+        """Let the next reduction use FSDP2's present process group and custom collectives."""
         if self.data_axes[0] is self.shard:
             self.shard.group = self.group.scatter_group()
             self.shard.custom_comm = settings.scatter_comm if self._native else None
@@ -90,10 +93,11 @@ class Planner:
         return Bucket(spec, resources, precision.expected()[0])
 
     def trainable(self) -> list[ShardedParam]:
+        """The group's parameters that require a gradient."""
         return [param for param in self.params if param.parameter.requires_grad]
 
     def describe(self) -> list[str]:
-        """All that must be equal on every rank."""
+        """Lines with everything about the group that must be equal on all ranks."""
         return [f"{self.policy_for(self.group.settings())} for {self.group.name}"] + [
             f"{p.name} (shape {tuple(p.parameter.shape)}, placed {p.parameter.placements}, "  # type: ignore[attr-defined]
             f"dtypes {p.parameter.dtype}, {p.compute_dtype}, {p.reduce_dtype}, "
@@ -110,10 +114,10 @@ class Planner:
 
 
 def prepare_groups(planners: Sequence[Planner], connect: bool) -> None:
-    """Set up the groups of one root at a first forward. Collective, and blocks the host.
+    """Set up the groups of one root at its first forward. Collective, and blocks the host.
 
-    To `connect` is to make the communicators and the peer memory, before activations fill the
-    memory that those need.
+    With `connect`, it also creates the communicators and the peer memory. That is done now, because
+    activations may later fill the memory that they need.
     """
     if any(planner.agreed_on is None for planner in planners):
         agree_on_groups(planners)
@@ -133,7 +137,10 @@ def prepare_groups(planners: Sequence[Planner], connect: bool) -> None:
 
 
 def agree_on_groups(planners: Sequence[Planner]) -> None:
-    """Raise on every rank unless all have these groups alike. Synchronises the host."""
+    """Check that all ranks have the same groups, and give each group its buffer pool.
+
+    Collective, and synchronises the host. If the ranks differ, all of them raise.
+    """
     descriptions = [planner.describe() for planner in planners]
     params = [param for planner in planners for param in planner.params]
     specs = _specs(params, RootState.of(planners[0].group).model_axes)

@@ -35,20 +35,25 @@ class Precision:
         narrowest = min(self._computed, key=lambda dtype: dtype.itemsize)
         saves = narrowest.itemsize < self.reduce_dtype.itemsize
         self._narrow = narrowest if saves else self.reduce_dtype
-        self.wide = Inputs(self.reduce_dtype)  # holds any gradient, and any sum of them
+        # The input dtypes that can hold any gradient, and any sum of gradients.
+        self.wide = Inputs(self.reduce_dtype)
         self.can_narrow = saves
-        self._fresh: list[torch.dtype] | None = None  # of each gradient of a single backward
+        # The dtype of each gradient after a single backward, once the ranks have compared them.
+        self._fresh: list[torch.dtype] | None = None
         # The parameters whose `grad_dtype` is None, and the dtype that their `.grad` was given.
         self._untyped = [index for index, dtype in enumerate(self._reduced) if dtype is None]
         self.has_untyped = bool(self._untyped)
         self._stored: torch.dtype | None = None
 
     def expected(self) -> list[Inputs]:
-        """What `narrowest` is likely to give, and the inputs after an accumulation."""
+        """The input dtypes to prepare for: those of one backward, and of an accumulated sum."""
         return [self._holding(self._computed), self.wide]
 
     def narrowest(self, gradients: Sequence[torch.Tensor | None], axes: Sequence[Axis]) -> Inputs:
-        """What holds one backward's gradients exactly. Collective over `axes`, the first time."""
+        """The narrowest input dtypes that hold one backward's gradients without rounding.
+
+        The first call is collective over `axes`.
+        """
         if self._fresh is None:
             self._fresh = self._widest(gradients, axes)
         pairs = zip(self._params, self._fresh)
@@ -68,7 +73,7 @@ class Precision:
                 _warn_of_rounding(self._params[index], gradient, self._stored, cure)
 
     def stored_dtype(self) -> torch.dtype:
-        """For the `.grad` of a parameter whose `grad_dtype` is None: what stock would reduce in."""
+        """The dtype that stock gives the `.grad` of a parameter whose `grad_dtype` is None."""
         return self._stored or self.reduce_dtype
 
     def warn_of_rounding(self, gradients: Sequence[torch.Tensor | None], plan: BucketPlan) -> None:
@@ -82,6 +87,7 @@ class Precision:
                 _warn_of_rounding(param, gradient, self._narrow, cure)
 
     def _holding(self, dtypes: Sequence[torch.dtype]) -> Inputs:
+        """The input dtypes for gradients of `dtypes`: the narrow one, with a list of exceptions."""
         wider = frozenset([index for index, dtype in enumerate(dtypes) if dtype != self._narrow])
         if len(wider) == len(dtypes) or self._narrow == self.reduce_dtype:
             return Inputs(self.reduce_dtype)

@@ -29,7 +29,7 @@ class _Planned(NamedTuple):
 
 
 class FSDPReducer(Reducer):
-    """Reduces one parameter group. It takes over from `previous`, which had another policy."""
+    """Reduces one parameter group. After a change of policy, it takes over from `previous`."""
 
     def __init__(
         self, group: ParamGroup, policy: ReducePolicy, previous: "FSDPReducer | None"
@@ -63,7 +63,7 @@ class FSDPReducer(Reducer):
 
     @property
     def held(self) -> Held | None:
-        """Why sums over some of the ranks are waiting for the rest, if any are."""
+        """Why a partly reduced gradient is being held back, or None if there is none."""
         return None if self._schedule is None else self._schedule.held
 
     def holds_gradients(self) -> bool:
@@ -71,7 +71,7 @@ class FSDPReducer(Reducer):
         return any(map(ShardedParam.holds_gradient, self.params))
 
     def owes_reduction(self, settings: Settings) -> bool:
-        """Whether to reduce although backward did not enter this group, on this rank at least."""
+        """Whether the group must be reduced although this rank's backward did not enter it."""
         held = self.held
         return (
             self._accumulated is not None
@@ -113,7 +113,7 @@ class FSDPReducer(Reducer):
         self._accumulated = None
 
     def resolve_unused(self) -> None:
-        """Write the gradients that only other ranks had."""
+        """Set `.grad` for the parameters that only other ranks used."""
         if self._schedule is not None:
             self._schedule.resolve_unused()
 
@@ -134,6 +134,7 @@ class FSDPReducer(Reducer):
             self.wait()
 
     def _schedule_for(self, trainable: list[bool], settings: Settings) -> Schedule:
+        """The schedule for these parameters and settings. It is made anew if they have changed."""
         planner = self.planner
         wanted = (trainable, self._marks.current(), planner.policy_for(settings))
         if self._schedule is not None and self._planned == wanted:

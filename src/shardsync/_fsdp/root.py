@@ -13,14 +13,19 @@ from .microbatches import MicrobatchPoll
 
 
 class RootState:
-    """Get it with `of`, and not before the first forward, when FSDP2 links its groups."""
+    """The state that all parameter groups under one FSDP root share.
+
+    Get it with `of`, but not before the first forward, which is when FSDP2 links its groups.
+    """
 
     def __init__(self, group: ParamGroup) -> None:
         self.model_axes = ModelAxes(group.device)
         self.stream = CommStream(group.device, group.side_streams()[0])
-        self.pools: dict[BufferPool, None] = {}  # those that the groups use, in a shared order
+        # The groups' buffer pools, in an order that is the same on every rank.
+        self.pools: dict[BufferPool, None] = {}
         self.polls: dict[Hashable, MicrobatchPoll] = {}  # by the ranks that they ask
-        # What the side streams still read, and what they still write.
+        # The tensors that the side streams may still be reading, and those that they may be
+        # writing.
         self.inputs, self.results = InFlight(group.device), InFlight(group.device)
         self.backward = BackwardPass(self._end_backward)
         # For each object that the running backward has reached, what to call on it at the end.
@@ -29,11 +34,12 @@ class RootState:
         self.last_reducing_pass = 0  # the number of the last one in which a group was reduced
         self.create_graph = False  # whether the running backward records a graph
         self._ends_step = False  # whether its end is also the end of a step
-        self.warned: set[Cause] = set()  # of which the user has been told, for any of the groups
+        self.warned: set[Cause] = set()  # the warnings that any of the groups has given
         self._reducing: list[ParamGroup] = []  # the groups of the module that reduced last
 
     @staticmethod
     def of(group: ParamGroup) -> "RootState":
+        """The state of `group`'s root. The first call makes it."""
         shared = vars(group.shared)
         if "_shardsync" not in shared:
             shared["_shardsync"] = RootState(group)
@@ -41,11 +47,12 @@ class RootState:
 
     @staticmethod
     def take(group: ParamGroup) -> "RootState | None":
-        """Remove it, so that later reducers start afresh."""
+        """Remove and return the state of `group`'s root, so that later reducers start afresh."""
         return vars(group.shared).pop("_shardsync", None)
 
     @staticmethod
     def put(group: ParamGroup, root: "RootState | None") -> None:
+        """Put back what `take` returned."""
         if root is not None:
             vars(group.shared)["_shardsync"] = root
 
@@ -63,10 +70,11 @@ class RootState:
         self._reducing.append(group)
 
     def wait(self) -> None:
-        """Wait for every reduction so far, and end peer memory's step.
+        """Wait for every reduction so far, and end the step of the peer buffers.
 
-        Inside backward the step ends with the pass. One group may be finalized before another has
-        reduced, and a barrier between the two would come on some ranks only.
+        On a GPU, ending that step takes a barrier. Inside backward it is put off until the pass
+        ends. FSDP2 may finalize one group before another has reduced, and a barrier between the two
+        would come on some ranks only.
         """
         self.inputs.release()
         self.results.release()

@@ -41,12 +41,15 @@ class Held(enum.Enum):
 
     @property
     def setting(self) -> str:
-        """What the user has set to bring that about, for a message."""
+        """The user's setting that causes this, for an error message."""
         return "accumulate='host'" if self is Held.IN_HOST else "set_requires_all_reduce(False)"
 
 
 class _Unused(NamedTuple):
-    """Parameters that this rank had no gradient for. The flags say whether another rank had."""
+    """The parameters that this rank had no gradient for.
+
+    The presence flags of `reduction` will say whether another rank had one.
+    """
 
     indices: list[int]
     reduction: Reduction
@@ -66,7 +69,8 @@ class Schedule:
     ) -> None:
         self.bucket, self.params, spec = bucket, params, bucket.spec
         self.held: Held | None = None
-        self._partial: Reduction | None = None  # under HSDP, the one that awaits its all-reduce
+        # Under HSDP, the reduction whose all-reduce over the replicas has been held back.
+        self._partial: Reduction | None = None
         self._host_sums = HostSums(spec) if spec.accumulates else None
         self._group, self._root, self._writer = group, RootState.of(group), writer
         self._precision = precision = Precision(params)
@@ -99,7 +103,7 @@ class Schedule:
     def _send(
         self, reduction: Reduction, present: list[bool], settings: Settings, compute: torch.Stream
     ) -> None:
-        """Everything after `pack`. The reduce-scatter stream is the current one."""
+        """Issue everything that follows packing. The reduce-scatter stream must be current."""
         root, side, replicas = self._root, self._root.stream.stream, self.bucket.spec.replicas
         assert side is not None
         if self._host_sums is not None:
@@ -136,7 +140,11 @@ class Schedule:
             self._done = root.results.hold((reduction, targets), second.stream, [compute, side])
 
     def resolve_unused(self) -> None:
-        """Write what only other ranks had. The one host synchronisation, on this rank alone."""
+        """Set `.grad` for the parameters that only other ranks used.
+
+        It reads the presence flags, which synchronises the host. A rank that had every gradient
+        does not need to.
+        """
         if self._unused is not None:
             (indices, reduction, targets), self._unused = self._unused, None
             compute = self._group.streams.current_stream()
@@ -161,6 +169,7 @@ class Schedule:
             self._host_sums.forget()
 
     def _pack(self, accumulated: bool, settings: Settings) -> tuple[Reduction, list[bool]]:
+        """Pack the gradients and free them. Returns the reduction, and which ones this rank had."""
         bucket, stepper, precision = self.bucket, self._writer.stepper, self._precision
         gradients = [param.gradient() for param in self.params]
         present = [gradient is not None for gradient in gradients]
@@ -198,7 +207,7 @@ class Schedule:
     def _finish(
         self, reduction: Reduction, targets: Targets, present: list[bool], settings: Settings
     ) -> None:
-        """The stages after the DP stage, the user's all-reduce hook, and `.grad`."""
+        """Run the stages after the DP stage and the user's all-reduce hook, and set `.grad`."""
         reduction.reduce_rest(*targets.outputs)
         if settings.hook is not None:
             targets.run_hook(settings.hook)

@@ -31,10 +31,11 @@ class _NotDifferentiable(torch.autograd.Function):
 
 
 class Targets:
-    """The memory for one reduction's shards. An existing `.grad` is a target, and is added to.
+    """The tensors that one reduction writes its shards to.
 
-    `views` are where the reduction leaves its sums anyway, if it has such a place. They become the
-    gradients if all of them can.
+    If a parameter has a `.grad` already, that is its target, and the shard is added to it. With
+    `native`, `views` are the places where the backend leaves the sums. They are used as the
+    gradients without a copy if no `.grad` exists and the dtypes match.
     """
 
     def __init__(
@@ -68,7 +69,8 @@ class Targets:
     def stage_for_hook(self, dtype: torch.dtype) -> None:
         """Let the reduction write to a flat tensor, laid out as stock FSDP2 gives it to a hook.
 
-        A shard with padding inside its rows is not contiguous there, and gets a stand-in.
+        A shard with padding inside its rows is not contiguous there. It is written to a temporary
+        tensor, which `run_hook` copies in.
         """
         size = sum(param.padded_shape.numel() for param in self._params)
         self._flat = self.tensors[0].new_zeros(size, dtype=dtype)
@@ -86,11 +88,15 @@ class Targets:
             (target.add_ if adds else target.copy_)(shard)
 
     def depends_on_presence(self, index: int, writer: GradWriter) -> bool:
-        """Whether anything depends on knowing that some rank had this gradient."""
+        """Whether this rank must find out if any other rank had this gradient.
+
+        It need not if the shard is added to an existing `.grad`, and no hook or stepper would run.
+        """
         hooks = accumulation_hooks(self._params[index].parameter)
         return not self.accumulate[index] or writer.stepper is not None or bool(hooks)
 
     def write(self, indices: Iterable[int], writer: GradWriter) -> None:
+        """Set the `.grad` of the parameters at `indices`, on the CPU if they are offloaded."""
         pairs = [(self._params[index], self.tensors[index]) for index in indices]
         if self._params[0].offloaded:
             pairs = [(param, self._offload(param, local, writer)) for param, local in pairs]
@@ -106,7 +112,7 @@ class Targets:
         return local.to("cpu", non_blocking=overlap)
 
     def _run_hooks(self, sharded: nn.Parameter) -> None:
-        """What autograd does once it has set a `.grad`."""
+        """Run the post-accumulate-grad hooks, as autograd would after setting a `.grad`."""
         if self._create_graph and sharded.grad is not None:
             with torch.enable_grad():
                 anchor = torch.empty(0, requires_grad=True)

@@ -36,31 +36,39 @@ _IDLE, _BACKWARD, _POSTPONED = GroupState
 
 
 def trigger_of(group: ParamGroup) -> "Trigger | None":
+    """`group`'s trigger, or None if stock FSDP2 reduces it."""
     return group.hooks if isinstance(group.hooks, Trigger) else None
 
 
 def reducer_of(group: ParamGroup) -> FSDPReducer | None:
+    """`group`'s reducer, or None if stock FSDP2 reduces it."""
     return None if (trigger := trigger_of(group)) is None else trigger.reducer
 
 
 class Trigger:
-    """The hooks of one parameter group. A change of policy replaces only its `reducer`."""
+    """Receives FSDP2's calls for one parameter group, and tells `reducer` when to reduce.
+
+    A change of policy keeps the trigger, and replaces only its `reducer`.
+    """
 
     def __init__(self, reducer: FSDPReducer) -> None:
         self.group, self.reducer, self.state = reducer.group, reducer, _IDLE
         self.watcher = GroupWatcher(self.group, self.check_finished, lambda: self.reducer)
-        # The nodes that end the forward calls whose backward is still to come, oldest first.
+        # For each forward call whose backward is still to come, the autograd node at which that
+        # backward ends. Oldest first.
         self._calls: weakref.WeakKeyDictionary[Node, None] = weakref.WeakKeyDictionary()
-        self._later_call: Callable[[], Node | None] = _nothing  # one of them that was found to run
+        # The node in `_calls` that `_another_call_follows` last found, to try first next time.
+        self._later_call: Callable[[], Node | None] = _nothing
         self._first_node, self._output_type = 0, "unknown"  # of the last forward
         self._split_pass = ""  # "input" or "weight", while a pipeline stage runs such a pass
 
     @property
     def keeps_dtypes(self) -> bool:
-        """Whether a backward without a sync sends its gradients at once, and so needs no cast.
+        """Whether autograd should leave gradients' dtypes alone in a backward that does not sync.
 
-        Otherwise it must find the wide `.grad` that stock would show it, since torchtitan's
-        `Linear` adds into that. A pipeline's weight pass assigns `.grad` by itself, in that dtype.
+        That is so under `accumulate="host"`, which sends them at once. Otherwise autograd must
+        widen them as under stock, because torchtitan's `Linear` adds into the wide `.grad`. A
+        pipeline's weight pass also assigns `.grad` in the wide dtype.
         """
         return self.reducer.sums_in_host and self._split_pass != "weight"
 
@@ -79,6 +87,7 @@ class Trigger:
     # Forward
 
     def before_forward(self) -> None:
+        """Check that the last backward ended properly, and set the groups up on first use."""
         self._first_node = autograd.next_node_number()
         reducer, training = self.reducer, torch.is_grad_enabled()
         if not autograd.in_backward():
@@ -95,12 +104,14 @@ class Trigger:
                 prepare_groups([each.planner for each in relatives], connect=training)
 
     def note_inputs(self, inputs: object) -> None:
+        """Remember the node that FSDP2 has put on this call's inputs, where its backward ends."""
         if torch.is_grad_enabled():
             nodes = (getattr(item, "grad_fn", None) for item, _ in outputs.walk(inputs, False))
             if (node := next(filter(self.group.owns, nodes), None)) is not None:
                 self._calls[node] = None
 
     def hidden_outputs(self, output: object) -> list[torch.Tensor]:
+        """The tensors in `output` that need FSDP2's backward hook, and that it may overlook."""
         self._output_type = type(output).__name__
         if isinstance(output, torch.Tensor) or not torch.is_grad_enabled():
             return []
@@ -115,7 +126,7 @@ class Trigger:
         self.state = _BACKWARD
 
     def after_backward(self, *unused: object) -> None:
-        """Takes the place of FSDP2's `post_backward`."""
+        """Reduce or accumulate the group's gradients. It replaces FSDP2's `post_backward`."""
         group, reducer, node = self.group, self.reducer, autograd.current_node()
         if autograd.in_backward():
             self._join_backward()
@@ -181,7 +192,10 @@ class Trigger:
         root.at_end[self] = Trigger._end_backward
 
     def _end_backward(self) -> None:
-        """Reduce what FSDP2's own last callback has missed, by running early or skipping us."""
+        """Reduce any gradients that are left when backward ends, and wait if it is the last one.
+
+        FSDP2's own final callback can miss some, because it may run too early or skip this group.
+        """
         group, reducer = self.group, self.reducer
         if self.state is _BACKWARD or (not reducer.accumulating and reducer.holds_gradients()):
             self.state = _BACKWARD
@@ -197,7 +211,10 @@ class Trigger:
             reducer.resolve_unused()
 
     def _another_call_follows(self, node: Node | None) -> bool:
-        """Whether backward will reach this group again. Only its last call has the gradients."""
+        """Whether this backward will reach another forward call of the group.
+
+        The gradients are complete only after the last such call.
+        """
         self._calls.pop(node, None)  # type: ignore[arg-type]
         # The call that was found last time runs late in the pass, so a long loop searches once.
         if (known := self._later_call()) and known in self._calls and autograd.will_run(known):

@@ -19,7 +19,10 @@ from .reducer import FSDPReducer
 
 
 class GroupWatcher(Watcher):
-    """Watches the sharded parameters of `group`. `reducer` gives its reducer as it is now."""
+    """Checks the sharded parameters of `group` before a step.
+
+    `reducer` is a function, because a change of policy replaces the group's reducer.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,8 @@ class GroupWatcher(Watcher):
         self._handles: list[RemovableHandle] = []
         # The `id`s of the sharded parameters to which autograd itself has given a gradient.
         self._used_directly: set[int] = set()
-        # What the user has put in the place of a parameter, and FSDP2 has then taken out again.
+        # The parameters that the user has assigned after sharding, by name. FSDP2 puts its own back
+        # at the next forward, so these get no gradient.
         self._displaced: dict[str, nn.Parameter] = {}
         self._note_unknown_ignore_lists(group.modules)
 
@@ -120,7 +124,10 @@ class GroupWatcher(Watcher):
         return [] if self._alone else [(Cause.FSDP_LATE_PARAMETER, strays)]
 
     def _hook(self) -> None:
-        """FSDP2 gives autograd only unsharded copies, so these hooks never run in a usual step."""
+        """Hook the sharded parameters, to notice a loss that uses one directly.
+
+        FSDP2 gives autograd only unsharded copies, so these hooks never run in a usual step.
+        """
         self._unhook()
         for param in self._params:
             parameter = param.parameter

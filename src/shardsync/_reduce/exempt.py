@@ -9,7 +9,7 @@ from .._torch.modules import ignored_by_ddp
 
 
 def exempt_parameters(model: nn.Module) -> set[int]:
-    """The `id`s of those that stock FSDP2 or DDP reduces, or that are on an ignore list."""
+    """The `id`s of the parameters that stock FSDP2 or DDP reduces, or that are to be ignored."""
     sharded = {place for g in groups_of(*model.modules()) for p in g.params() for place in p.places}
     found: set[int] = set()
     for module in model.modules():

@@ -25,7 +25,11 @@ Faults = Iterable[tuple[Cause, Sequence[nn.Parameter]]]
 
 
 class Watcher(abc.ABC):
-    """Answers for some parameters of a model, from `start` until it stops or is collected."""
+    """Knows whether the gradients of some parameters have been reduced.
+
+    Each front end has a subclass. The guard asks it from `start` until `stop`, or until it is
+    collected.
+    """
 
     def __init__(self) -> None:
         self.warned: set[Cause] = set()
@@ -36,36 +40,38 @@ class Watcher(abc.ABC):
 
     @abc.abstractmethod
     def parameters(self) -> Sequence[nn.Parameter]:
-        """The parameters that it answers for now. Called only when the index is made anew."""
+        """The parameters that it watches. The guard calls this only when it rebuilds its index."""
 
     @abc.abstractmethod
     def check_finished(self, stepped: Sequence[nn.Parameter]) -> None:
-        """Raise if a backward has failed, or has yet to finish, for these of its parameters."""
+        """Raise if the last backward through the `stepped` parameters failed, or has not ended."""
 
     @abc.abstractmethod
     def faults(self, stepped: Sequence[nn.Parameter]) -> Faults:
-        """Those of these parameters that a step would get wrong, by cause. Linear in `stepped`."""
+        """Each cause, with those of `stepped` that it affects. It must take linear time."""
 
     @abc.abstractmethod
     def stray_faults(self, strays: Sequence[nn.Parameter]) -> Faults:
-        """The same for strays in its models that have a gradient."""
+        """Like `faults`, for strays: parameters in its models that no watcher has."""
 
     def names(self) -> dict[int, str]:
         """Names for the parameters in a message, by their `id`."""
         return {id(p): name for model in self.models() for name, p in model.named_parameters()}
 
     def start(self) -> None:
-        """Begin to answer. Call it again whenever `parameters` or `models` has changed."""
+        """Register with the guard. Call it again whenever `parameters` or `models` has changed."""
         _guard().add(self)
 
     def stop(self) -> None:
+        """Undo `start`."""
         _guard().remove(self)
 
 
 # A parameter's key is the `id` of its attributes. Unlike its own `id`, that changes if
 # `swap_tensors` replaces the parameter in place, which also disconnects its hooks.
 _Key = int
-# Who answers for a parameter, whether it is a stray, and the attributes that keep its key taken.
+# A parameter's watcher, whether it is a stray, and its `__dict__`. Holding that keeps its `id`,
+# which is the key, from being reused.
 _Entry = tuple["weakref.ref[Watcher]", bool, object]
 
 
@@ -89,7 +95,11 @@ class _Guard:
     def before_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The hook on all optimisers. A closure runs backward, so it is checked after that."""
+        """Check the gradients before any optimiser's step.
+
+        If the step has a closure, that runs the backward. It is then wrapped, so that the check
+        follows it.
+        """
         if not self._watchers:
             return None
         if callable(closure := kwargs.get("closure")):
@@ -102,7 +112,11 @@ class _Guard:
     def faults(
         self, parameters: Sequence[nn.Parameter], foreign: set[_Key]
     ) -> Iterator[tuple[Cause, Watcher, Sequence[nn.Parameter]]]:
-        """What is wrong with `parameters`. `foreign` remembers those that no watcher knows."""
+        """Each fault among `parameters`, as its cause, its watcher and the affected parameters.
+
+        `foreign` holds the keys of parameters that are in no watched model. This call adds to it,
+        so that they cause no further search.
+        """
         for (watcher, stray), own in self._by_watcher(parameters, foreign).items():
             if stray:
                 own = [parameter for parameter in own if parameter.grad is not None]
@@ -134,6 +148,10 @@ class _Guard:
     def _by_watcher(
         self, parameters: Sequence[nn.Parameter], foreign: set[_Key]
     ) -> dict[tuple[Watcher, bool], list[nn.Parameter]]:
+        """Group `parameters` by their watcher, and by whether they are strays.
+
+        If one is unknown, or its watcher has gone, the index is rebuilt and a second try is made.
+        """
         for last_try in (False, True):
             index, unknown = self._index, []
             grouped: dict[tuple[weakref.ref[Watcher], bool], list[nn.Parameter]] = {}
@@ -142,6 +160,7 @@ class _Guard:
                 if (entry := index.get(key := id(parameter.__dict__))) is None:
                     unknown += [key] * (key not in foreign)
                     continue
+                # Neighbours usually have the same watcher, which saves a look-up.
                 if previous is None or entry[0] is not previous[0] or entry[1] != previous[1]:
                     previous, own = entry, grouped.setdefault(entry[:2], [])
                 own.append(parameter)
@@ -153,7 +172,7 @@ class _Guard:
         return live
 
     def _scan(self) -> None:
-        """Make the index anew. It is needed only when an optimiser has an unknown parameter."""
+        """Rebuild the index. That is needed only when an optimiser has an unknown parameter."""
         watchers, index = list(self._watchers), dict[_Key, _Entry]()
         for watcher in watchers:
             reference = weakref.ref(watcher)
@@ -172,6 +191,7 @@ class _Guard:
 
 @functools.cache
 def _guard() -> _Guard:
+    """The process's one guard. The first call hooks it into all optimisers."""
     guard = _Guard()
     register_optimizer_step_pre_hook(torch.compiler.disable(guard.before_step))
     return guard
@@ -191,6 +211,7 @@ def first_fault(parameters: Sequence[nn.Parameter]) -> str | None:
     return next((_message(cause, [(watcher, own)]) for cause, watcher, own in faults), None)
 
 
+# The causes that leave a whole gradient unreduced, for which `compare` refuses a step.
 _UNREDUCED = {
     Cause.DDP_NOT_SYNCED, Cause.DDP_LATE_PARAMETER, Cause.NOT_SYNCED, Cause.FSDP_LATE_PARAMETER,
 }  # fmt: skip

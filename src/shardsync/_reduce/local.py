@@ -12,10 +12,13 @@ from .._torch.tensors import local_of, plain
 
 
 class Preparation(NamedTuple):
-    """What a local tensor needs before the DP stage, and whether this rank contributes it."""
+    """What must happen to a local gradient before the DP stage."""
 
+    # The slices and reduce-scatters on model-parallel axes.
     steps: tuple[Step, ...] = ()
+    # An extra divisor, for a Partial placement that stands for a mean.
     divisor: int = 1
+    # False if another TP rank supplies the same values to the TP sum.
     contributes: bool = True
 
 
@@ -23,7 +26,7 @@ NONE = Preparation()
 
 
 def unready(specs: Sequence[GradSpec], gradients: Sequence[torch.Tensor | None]) -> list[int]:
-    """The indices of the gradients that cannot enter a bucket just as they are."""
+    """The indices of the gradients that need `localize` before they can be packed."""
     return [
         index
         for index, (spec, each) in enumerate(zip(specs, gradients))

@@ -1,4 +1,4 @@
-"""What the tools need of every front end, whichever way it follows a step."""
+"""The interface through which tools such as `explain` query any front end."""
 
 import abc
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class Reducer(abc.ABC):
 
     policy: ReducePolicy
     writer: GradWriter
-    hook_name: str | None = None  # of a user's communication hook that does the sending
+    hook_name: str | None = None  # the name of the user's communication hook, if there is one
 
     @abc.abstractmethod
     def parameters(self) -> list[nn.Parameter]:
@@ -43,7 +43,10 @@ class Reducer(abc.ABC):
 
     @abc.abstractmethod
     def buckets(self) -> list[tuple[Bucket, list[nn.Parameter]]]:
-        """The last backward's buckets, or before one a preview. Communicates nothing."""
+        """The last backward's buckets with their parameters. Communicates nothing.
+
+        Before the first backward, it is a preview of them.
+        """
 
     def sparse_parameters(self) -> list[nn.Parameter]:
         """The parameters whose gradients stay sparse, and so travel outside the buckets."""
@@ -51,7 +54,7 @@ class Reducer(abc.ABC):
 
     @abc.abstractmethod
     def watched(self) -> list[Watched]:
-        """What was noted in each of the last backward's reductions."""
+        """What `watch=True` noted in each reduction of the last backward."""
 
     def nonfinite(self) -> list[nn.Parameter]:
         """The parameters for which this rank sent an inf or NaN in the last backward."""

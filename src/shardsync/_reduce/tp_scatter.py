@@ -19,7 +19,10 @@ def tp_scatter(
     tensors: Sequence[torch.Tensor | None],
     preparations: Mapping[int, Preparation],
 ) -> list[torch.Tensor | None]:
-    """The bucket's tensors in their parameters' local shapes, by one collective for each axis."""
+    """Bring the bucket's tensors to their parameters' local shapes, with one collective an axis.
+
+    `tensors` holds the gradients, and then the flags. The flags join every reduce-scatter.
+    """
     flags = range(len(plan.spec.grads), len(tensors))
     found = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
     wide = any(each.steps and index in plan.inputs.wider for index, each in preparations.items())
@@ -40,14 +43,17 @@ def tp_scatter(
                     shape, dtype=collective.plan.request.reduce_dtype
                 )
             collective.finish(packed, [found[index] for index in slots], [False] * len(slots))
-            wide = True  # what follows may hold sums
+            wide = True  # later axes carry sums, which need the reduce dtype
     return [found.get(index) for index in range(len(tensors))]
 
 
 def _schedule(
     plan: BucketPlan, preparations: Mapping[int, Preparation]
 ) -> list[tuple[Axis, dict[int, Step]]]:
-    """Steps by axis, in mesh order. Meshes of unlike depth are lined up at their last axis."""
+    """The steps to take on each axis, in mesh order.
+
+    Meshes with different numbers of dimensions are aligned at their last one.
+    """
     levels: dict[int, dict[Axis, dict[int, Step]]] = {}
     for index, preparation in preparations.items():
         spec = plan.spec.grads[index]
@@ -59,6 +65,7 @@ def _schedule(
 
 
 def _slice(tensor: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
+    """This rank's chunk of `tensor` along `dim`, as DTensor would shard it."""
     length = tensor.shape[dim]
     chunk = -(-length // axis.size)
     start = min(axis.rank * chunk, length)

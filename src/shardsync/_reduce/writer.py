@@ -27,17 +27,17 @@ class Stepper(Protocol):
     """An optimiser that steps during backward."""
 
     def begin_step(self) -> None:
-        """Forget which parameters have been stepped."""
+        """Forget which parameters have been stepped, as after a failure."""
 
     def admit(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Called as gradients arrive. Raises if one belongs to a step already taken."""
+        """Note that these gradients have arrived. Raises if this step has applied one already."""
 
     def step(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Called once their `.grad` is final."""
+        """Apply and free these parameters' gradients, which are final."""
 
 
 class GradWriter:
-    """Writes a reducer's results. With a `stepper`, each is then applied and freed."""
+    """Writes a reducer's results to `.grad`. A `stepper`, if set, then applies and frees them."""
 
     stepper: Stepper | None = None
 

@@ -25,7 +25,7 @@ class Accumulation:
 
 
 def accumulations(buckets: Sequence[Bucket]) -> tuple[Accumulation, ...]:
-    """For both modes, or for `local` alone if the hosts have unequal numbers of ranks."""
+    """The costs of both modes, or of `local` alone if the hosts have unequal numbers of ranks."""
     even = all(bucket.spec.axis.hosts.even for bucket in buckets)
     return tuple(
         Accumulation(mode, *map(sum, zip(*(_costs(bucket, mode) for bucket in buckets))))
@@ -35,6 +35,7 @@ def accumulations(buckets: Sequence[Bucket]) -> tuple[Accumulation, ...]:
 
 
 def _costs(bucket: Bucket, mode: str) -> tuple[int, int, int, int]:
+    """One bucket's share of the four byte counts of `Accumulation`, in their order."""
     spec, inputs = bucket.spec, Inputs(bucket.spec.reduce_dtype)
     policy = dataclasses.replace(spec.policy, accumulate="local")
     if mode == "host" and spec.op == "reduce-scatter" and spec.axis.hosts.widest > 1:
@@ -54,7 +55,10 @@ def _costs(bucket: Bucket, mode: str) -> tuple[int, int, int, int]:
 
 
 def _across_hosts(plan: CollectivePlan) -> int:
-    """For a ring, which leaves each host once, it is the mean over the ranks."""
+    """The bytes that this rank sends to other hosts under `plan`.
+
+    A ring leaves each host through one rank only, so for `native` it is the mean over the ranks.
+    """
     total = 0
     for (axis, _, _), sent in zip(plan.hops, plan.hop_bytes):
         if len(rows := axis.hosts.rows) > 1 and plan.choice.name == "native":

@@ -32,10 +32,12 @@ class Parts(NamedTuple):
 
     groups: list[ParamGroup]
     wrappers: list[DistributedDataParallel]
-    replicated: list[DDPReducer]  # none beside FSDP2, since stock has nothing to take their place
+    # Empty if the model is sharded, because stock FSDP2 could not take over its replicated rest.
+    replicated: list[DDPReducer]
 
     @staticmethod
     def of(model: nn.Module, caller: str) -> "Parts":
+        """Find the parts of `model`. An error names the public function `caller`."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
         modules = list(model.modules())
@@ -83,7 +85,10 @@ def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
 
 
 def attach_parts(parts: Parts, policy: ReducePolicy, rest: Sequence[DDPReducer] = ()) -> None:
-    """Give `policy` to `parts` and to a sharded model's replicated `rest`: to all, or to none."""
+    """Give `policy` to all of `parts` and `rest`, or raise and change none.
+
+    `rest` holds the reducers of what `replicate` has taken in a sharded model.
+    """
     refuse_fake_mode()
     local = dataclasses.replace(policy, accumulate="local")
     replicated = [*((each, policy) for each in parts.replicated), *((each, local) for each in rest)]
@@ -92,7 +97,8 @@ def attach_parts(parts: Parts, policy: ReducePolicy, rest: Sequence[DDPReducer] 
     for reducer, wanted in replicated:
         reducer.check_policy(wanted)
     prepared = sharded.prepare(parts.groups, policy)
-    # Only this part involves other ranks, and so can still be refused. It is refused on all.
+    # Only the replicated models consult the other ranks, so only they can still refuse. If one
+    # does, it raises on all ranks, and those before it are changed back.
     with contextlib.ExitStack() as undo:
         for reducer, wanted in replicated:
             before = reducer.options
@@ -135,6 +141,7 @@ def detach(model: _Module) -> _Module:
 
 
 def check_detachable(parts: Parts) -> None:
+    """Raise if detaching `parts` would lose gradients, or end stepping in backward."""
     sharded.check_changeable(parts.groups)
     for ddp in filter(attached.state_of, parts.wrappers):
         attached.check_detachable(ddp)
@@ -147,6 +154,7 @@ def check_detachable(parts: Parts) -> None:
 
 
 def warn_of_unreduced(model: nn.Module) -> None:
+    """Warn of the trainable parameters in `model` that nothing reduces."""
     groups, wrappers = groups_of(*model.modules()), attached.wrappers_of(model)
     places = {place for group in groups for param in group.params() for place in param.places}
     covered = {id(p) for ddp in wrappers for p in reduced_by(ddp)}

@@ -29,7 +29,10 @@ _JOINS_ALL = -1  # the identity of a rank whose model's meshes join all the rank
 
 
 class _Weights:
-    """What each local gradient counts for: one over the number of ranks with the same piece."""
+    """How much each local gradient counts in the norm, and what is known about the other ranks.
+
+    `values` has a weight for each parameter: one over the number of ranks that hold the same piece.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,8 @@ class _Weights:
         self.uploads = capture.Uploads("clipping other gradients")
         self.warned = False  # whether the user has been told that `guesses` is true
         self.size = dist.get_world_size(group) if dist.is_initialized() else 1
-        self.row = dist.get_rank(group) if dist.is_initialized() else 0  # this rank's, in the table
+        # This rank's row in the table of `_sum`.
+        self.row = dist.get_rank(group) if dist.is_initialized() else 0
         members = None if group is None else set(dist.get_process_group_ranks(group))
         if members is not None:
             _check_shards_within(members, self.holdings)
@@ -55,6 +59,7 @@ class _Weights:
 
         sizes = {span: count(span) for span in {holding.span for holding in self.holdings}}
         self.values = [holding.shards / sizes[holding.span] for holding in self.holdings]
+        # Whether the model's meshes connect all the ranks that take part.
         self.joins_all = count(ownership.lines) == self.size
         stages = pipeline_axes(ownership.meshes)
         # Whether some ranks are taken for other pipeline stages, although nothing says they are.
@@ -63,7 +68,7 @@ class _Weights:
             and count([*ownership.lines, *stages]) < self.size
             and not all(holding.stated for holding in self.holdings)
         )
-        # A number that a rank with a copy of this rank's part of the model would have too.
+        # `identity` is a hash that is equal on ranks that hold the same part of the same model.
         rank = dist.get_rank() if dist.is_initialized() else 0
         place = [[line.ranks.index(rank) for line in lines] for lines in (stages, ownership.lines)]
         shapes = [holding.parameter.shape for holding in self.holdings]
@@ -74,12 +79,12 @@ class _Weights:
 class _Gradients(NamedTuple):
     """Local gradients of one device and dtype."""
 
-    indices: list[int]  # of their holdings
+    indices: list[int]  # into `_Weights.holdings`
     measured: list[torch.Tensor]  # what the norm is taken of
     scaled: list[torch.Tensor]  # what is scaled in place; it differs only for a sparse gradient
 
 
-# For each model, its weights and all that they were worked out from.
+# For each model, its `_Weights`, and a key that changes when they must be worked out again.
 _known: "weakref.WeakKeyDictionary[nn.Module, tuple[list[object], _Weights]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -262,7 +267,7 @@ def _sum(
 
 
 def _sample(holdings: Sequence[Holding], device: torch.device) -> torch.Tensor:
-    """A number from some values of the first, middle and last parameter and gradient."""
+    """A fingerprint of some values of the first, middle and last parameter and gradient."""
     held = [h.parameter for h in holdings if not h.stated and h.parameter.grad is not None]
     chosen = held[:: max(1, (len(held) - 1) // 2)][:3]
     parts = [torch.zeros(1, dtype=torch.float64, device=device)]

@@ -39,7 +39,7 @@ class _Record:
 
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
-    # For each parameter, the squared norms of its gradient's difference from stock's, and of that.
+    # For each parameter, two squared norms: of its gradient minus stock's, and of stock's.
     squares: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
@@ -90,7 +90,7 @@ def compare(
 
 
 class _Race:
-    """This rank's part in one call of `compare`."""
+    """Runs the user's step under stock and under each policy, and measures it on this rank."""
 
     def __init__(self, models: Sequence[nn.Module], step: Callable[[], object]) -> None:
         self.trials, self._step = Trials(parts_of(models)), step
@@ -107,6 +107,7 @@ class _Race:
             self._parameters[name] = holding.parameter
 
     def suitable(self) -> list[ReducePolicy]:
+        """The policies to try by default, for these hosts and devices. Collective."""
         hosts, found = Hosts(from_everyone(host_name())), [ReducePolicy(), ReducePolicy("native")]
         if self._device.type != "cpu" and hosts.even:  # there, `auto` is often `native` itself
             found.append(ReducePolicy("two_level" if hosts.nested else "exchange"))
@@ -116,6 +117,7 @@ class _Race:
         return [*found, *self.trials.policies_in_use()[:1]]
 
     def run(self, contenders: Sequence[ReducePolicy | None], repeats: int) -> list[_Record]:
+        """Measure each contender `repeats` times, and restore the model. None stands for stock."""
         records = [_Record() for _ in contenders]
         self._snapshot = Snapshot(self._models, self._parameters, self._device)
         with contextlib.ExitStack() as stack:
@@ -136,6 +138,7 @@ class _Race:
         return records
 
     def _reference(self) -> dict[str, torch.Tensor]:
+        """Stock's gradients by parameter name, copied to the CPU."""
         self._time()
         self._check_weights()
         for _ in range(self.trials.warm_up):
@@ -150,6 +153,7 @@ class _Race:
         return found
 
     def _measure(self, record: _Record, reference: Mapping[str, torch.Tensor] | None) -> None:
+        """Add one timing to `record`. With a `reference`, also measure memory and the error."""
         for _ in range(self.trials.warm_up):
             self._time()
         record.seconds.append(self._time())
@@ -165,6 +169,7 @@ class _Race:
             record.squares[name] = float((got - want).norm()) ** 2, float(want.norm()) ** 2
 
     def _time(self) -> float:
+        """The seconds of one step, which all ranks start together and from the saved state."""
         self._snapshot.rewind()
         module = torch.get_device_module(self._device)
         dist.all_reduce(torch.zeros(1, device=self._device))
@@ -175,7 +180,7 @@ class _Race:
         return time.perf_counter() - start
 
     def _check_reduced(self) -> None:
-        """A step that goes around the reduction would look the same under every policy."""
+        """Raise if the step went around the reduction, which would make all policies look alike."""
         faults = from_everyone(guard.first_fault([*self._parameters.values()]))
         if fault := next(filter(None, faults), None):
             raise RuntimeError(
@@ -188,7 +193,7 @@ class _Race:
             raise RuntimeError(_CHANGED.format(f", such as {changed[0]}"))
 
     def _refuse_stepping(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Before it has changed its own state, which could not be put back."""
+        """Raise before an optimiser steps this model, because its state could not be put back."""
         own = {id(parameter) for parameter in self._parameters.values()}
         if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
             raise RuntimeError(_CHANGED.format(""))
@@ -204,6 +209,7 @@ def _wide(gradient: torch.Tensor | None) -> torch.Tensor:
 def _trial(
     policy: ReducePolicy | None, ranks: Sequence[_Record], stock: Sequence[_Record]
 ) -> Trial:
+    """Combine all ranks' records for `policy` into one row of the result."""
     own, theirs = ([*map(max, zip(*(r.seconds for r in each)))] for each in (ranks, stock))
     speed, low, high = measuring.speed(own, theirs)
     squares = collections.defaultdict(list)

@@ -16,10 +16,10 @@ class Trial:
     """The step under one policy, or under stock if `policy` is None. The same on every rank."""
 
     policy: ReducePolicy | None
-    seconds: float  # the median, of the slowest rank
+    seconds: float  # the median over the turns of the slowest rank's time
     speed: float  # as a multiple of stock's
     interval: tuple[float, float]  # where `speed` lies, with about 95% confidence
-    peak_bytes: int | None  # of the fullest rank; None on a CPU that does not run Linux
+    peak_bytes: int | None  # the most on any rank; None on a CPU that does not run Linux
     error: float  # the worst parameter's relative difference from stock's gradient
 
     @property

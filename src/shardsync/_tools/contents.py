@@ -21,7 +21,7 @@ _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 
 
 class Contents:
-    """What `roots` hold now, and all that can be reached from them.
+    """A snapshot of `roots` and of what can be reached from them, which `restore` puts back.
 
     It follows lists, tuples, dicts, sets, deques, dataclasses and namespaces, and copies the
     tensors, arrays and random generators in them. It also opens an object of the program's own

@@ -23,7 +23,7 @@ _Axes = tuple[tuple[str, int], ...]  # each as its name and its lowest rank
 
 
 class _Copy(NamedTuple):
-    """One rank's part of a parameter or of its gradient. The fields follow those of `Holding`."""
+    """A checksum of one rank's part of a parameter or gradient. `Holding` explains the rest."""
 
     shard: int
     checksum: tuple[int, ...] | None
@@ -97,6 +97,8 @@ def from_everyone(value: _T) -> list[_T]:
 
 
 def _report(model: nn.Module, stated: ReplicatedOver | None) -> dict[tuple[str, str], _Copy]:
+    """This rank's checksums, keyed by "parameter" or "gradient" and the parameter's name."""
+
     def brief(lines: Sequence[Line]) -> _Axes:
         return tuple((name, min(ranks)) for name, ranks in lines)
 
@@ -134,7 +136,7 @@ def _checksum(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
 
 
 def _difference(kind: str, name: str, copies: Mapping[int, _Copy]) -> str | None:
-    """A line for the first axis on which ranks that hold the same shard differ."""
+    """A message about the first axis on which copies of one shard differ, or None if none do."""
     by_line: dict[tuple[tuple[str, int], int], dict[object, list[int]]] = collections.defaultdict(
         dict
     )

@@ -13,10 +13,10 @@ _PROC = Path("/proc/self")
 
 
 def speed(seconds: Sequence[float], peer: Sequence[float]) -> tuple[float, float, float]:
-    """The median of the peer's time over this one's, turn by turn, and its 95% interval.
+    """How many times faster `seconds` is than `peer`: the median, and its 95% interval.
 
-    A slow drift in the machine's speed cancels in such ratios. With few turns the interval is their
-    whole range.
+    The times are divided turn by turn, so a slow drift in the machine's speed cancels. With few
+    turns the interval is the whole range of those ratios.
     """
     ratios = sorted(theirs / ours for ours, theirs in zip(seconds, peer))
     outside = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))

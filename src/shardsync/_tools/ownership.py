@@ -26,7 +26,7 @@ ReplicatedOver = Mapping[nn.Module | nn.Parameter, DeviceMesh | None]
 
 
 class Line(NamedTuple):
-    """The ranks on one mesh axis through this rank."""
+    """The global ranks that lie on one mesh axis together with this rank."""
 
     name: str
     ranks: tuple[int, ...]
@@ -45,7 +45,11 @@ class Holding(NamedTuple):
 
 
 class Ownership:
-    """The `holdings` of `models`, each parameter once, and all the `lines` that they span."""
+    """Works out how each parameter of `models` is spread over the ranks.
+
+    `holdings` has one entry for each parameter. `lines` lists every mesh axis that any of them
+    uses.
+    """
 
     def __init__(self, models: Sequence[nn.Module], replicated_over: ReplicatedOver | None) -> None:
         parameters: dict[int, tuple[str, nn.Parameter]] = {}
@@ -76,7 +80,8 @@ class Ownership:
         stated, self.holdings = _by_parameter(replicated_over or {}, parameters), []
         for key, (name, parameter) in parameters.items():
             reduced = (*own[key], *self._data.get(key, ()), *self._marked.get(key, ()))
-            span: Iterable[Line] = self.lines  # nothing known reduces it, so the user does
+            # If nothing known reduces it, assume that the user keeps it equal on all axes.
+            span: Iterable[Line] = self.lines
             if key in stated:
                 span = reduced = (*reduced, *self._lines(stated[key]))
             elif key in self._data or key in self._ignored:
@@ -87,7 +92,10 @@ class Ownership:
             )
 
     def _read(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
-        """Note what reduces each parameter. Gives them by `id`, as an optimiser sees them."""
+        """Note what reduces each of `model`'s parameters, and return them with their names by `id`.
+
+        Under FSDP2 these are the sharded parameters, which an optimiser sees.
+        """
         names, sharded, found = names_of(model), {}, {}
         for group in groups_of(*model.modules()):
             axes = filter(None, map(group.data_group, ("shard", "replicate")))

@@ -1,4 +1,4 @@
-"""Finding what reduces a model's gradients, and the two controls that every reducer has."""
+"""Finding the reducers of a model, and the public functions `no_sync` and `reset`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from .._torch.fsdp_group import groups_of
 
 
 def ddp_reducers_of(model: nn.Module) -> list[DDPReducer]:
+    """The reducers of the `replicate` calls that cover any module of `model`."""
     found = dict.fromkeys(vars(module).get(OWNER) for module in model.modules())
     return [reducer for reducer in found if reducer is not None]
 
 
 def reducers_of(model: nn.Module, caller: str) -> list[Reducer]:
-    """All of every front end. If there is none, the error names the public function `caller`."""
+    """`model`'s reducers, of all front ends. If it has none, the error names `caller`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     sharded = filter(None, map(reducer_of, groups_of(*model.modules())))

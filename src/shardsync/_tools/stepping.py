@@ -104,7 +104,8 @@ def _warn_of_whole_steps(optimizer: torch.optim.Optimizer, reason: str) -> None:
 class _Stepper:
     """Receives the reduced gradients of one model, and applies and frees them.
 
-    A step lasts from one call of the model to the next, or if it is never called, for a backward.
+    A step lasts from one call of the model to the next. If the model is never called directly, each
+    backward is a step.
     """
 
     def __init__(
@@ -178,7 +179,10 @@ class _Stepper:
             parameter.grad = None
 
     def _has_hooks(self) -> bool:
-        """Whether the program expects to hear of each step once. Hooks can come at any time."""
+        """Whether the optimiser has step hooks, which must run once a step and not once a bucket.
+
+        It is asked for every bucket, because a hook can be registered at any time.
+        """
         if not has_step_hooks(self._optimizer):
             return False
         if not self._warned_of_hooks:

@@ -25,12 +25,12 @@ from .._torch.version import check_version
 from .attachment import Parts, attach_parts, warn_of_unreduced
 from .foreign import ForeignModels
 
-# Is told of each model that is seen: None if shardsync reduces it, and otherwise its description.
+# Called for each model that is seen, with None if shardsync reduces it, or else its description.
 Report = Callable[[str | None], object]
 
 
 class _Switch:
-    """The process's one switch. It is on while `policy` is set."""
+    """The state of `enable` in this process. It is on while `policy` is set."""
 
     def __init__(self) -> None:
         self.policy: ReducePolicy | None = None
@@ -53,11 +53,15 @@ class _Switch:
                 self._expected.add(ddp)
 
     def expect_none(self) -> None:
+        """Stop watching the DDPs that were built under `enable` but never taken."""
         for ddp in list(self._expected):
             self._stop_expecting(ddp)
 
     def _stop_expecting(self, ddp: nn.Module) -> None:
-        """Unless it has been attached, `ddp` is left to stock, and its reductions go unseen."""
+        """Stop watching `ddp` unless it has been attached.
+
+        The watcher cannot see stock's all-reduce, and so would warn of every step.
+        """
         if isinstance(ddp, DistributedDataParallel) and attached.state_of(ddp) is None:
             ddp_watcher.unwatch(ddp)
         self._expected.discard(ddp)
@@ -156,7 +160,10 @@ def enable(reduce: Reduce = DEFAULT) -> None:
 
 
 def disable() -> None:
-    """End `enable`. The models that it has taken stay attached until you `detach` them."""
+    """End `enable`. The models that it has taken stay attached until you `detach` them.
+
+    It takes no arguments and raises nothing, also if `enable` was never called.
+    """
     _switch.listeners.close()
     _switch.policy, _switch.touched = None, True
     atexit.unregister(_warn_if_unused)

@@ -184,7 +184,7 @@ class _Trial:
         return list(self._stand_ins.values()), plain(self.optimizer)
 
     def _replace_all(self, params: Sequence[Any]) -> list[Any]:
-        """`params` in the same form, with stand-ins for a few parameters of each kind."""
+        """`params` in the same form, with small stand-ins for a few parameters of each kind."""
         found: list[Any] = []
         kinds: collections.Counter[object] = collections.Counter()
         for entry in params:

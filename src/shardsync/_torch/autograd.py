@@ -30,6 +30,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 def in_backward() -> bool:
+    """Whether this thread is inside a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -53,7 +54,7 @@ def never_compiled(function: _F) -> _F:
 
 
 def node_number(node: Node) -> int:
-    """Nodes are numbered in the order in which a thread makes them."""
+    """The sequence number of `node`. A thread numbers its nodes in the order it makes them."""
     return node._sequence_nr()
 
 
@@ -80,7 +81,10 @@ def gradient_hooks(parameter: nn.Parameter) -> Mapping[int, Callable[[torch.Tens
 
 @contextlib.contextmanager
 def as_trainable(parameter: nn.Parameter) -> Iterator[bool]:
-    """Let a frozen parameter take hooks for later. Gives False if it can never be thawed."""
+    """Make a frozen parameter trainable in this block, so that hooks can be registered on it.
+
+    Yields False for a parameter that can never require a gradient, such as an integer one.
+    """
     inexact = parameter.is_floating_point() or parameter.is_complex()
     if parameter.requires_grad or not inexact or parameter.is_inference():
         yield parameter.requires_grad
@@ -104,7 +108,8 @@ def hook_first(parameter: nn.Parameter, hook: Callable[[nn.Parameter], None]) ->
     hooks = parameter._post_accumulate_grad_hooks
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
-    parameter._post_accumulate_grad_hooks = hooks  # `swap_tensors` disconnects them
+    # Assigning the dict connects it to the tensor again, in case `swap_tensors` has replaced that.
+    parameter._post_accumulate_grad_hooks = hooks
     return handle
 
 
@@ -116,7 +121,11 @@ def hook_gradient(parameter: nn.Parameter, hook: Callable[[Any], None]) -> Remov
 
 
 def _backward_on_another_thread() -> bool:
-    """Slow. It is asked only after a failure, or by a thread that overlaps another's backward."""
+    """Whether another thread is inside `backward()`.
+
+    It searches their stacks, which is slow. It is needed only after a failure, or when a thread
+    uses the model during another's backward.
+    """
     tops = [frame for key, frame in sys._current_frames().items() if key != threading.get_ident()]
     return any(
         frame.f_code is _RUN_BACKWARD for top in tops for frame, _ in traceback.walk_stack(top)
@@ -139,14 +148,14 @@ class BackwardPass:
 
     @property
     def failed(self) -> bool:
-        """Whether a pass was entered, and raised before `on_end` had returned."""
+        """Whether the last backward that called `enter` raised before `on_end` had returned."""
         if self._callback is None:
             return False
         return self._callback() is None or not (in_backward() or _backward_on_another_thread())
 
     @property
     def running(self) -> bool:
-        """Whether a pass was entered, and `on_end` is still to return."""
+        """Whether a backward has called `enter`, and has neither ended nor failed."""
         return self._callback is not None and not self.failed
 
     @property
@@ -156,7 +165,10 @@ class BackwardPass:
         return callback is not None and callback.last_in_line_on == threading.get_ident()
 
     def enter(self) -> bool:
-        """Call from inside backward. True the first time in each pass."""
+        """Arrange for `on_end` to be called when the running backward ends.
+
+        Call it from inside backward. Returns True the first time in each pass.
+        """
         if self._callback is not None:
             return False
         callback = _Callback(self)
@@ -165,6 +177,7 @@ class BackwardPass:
         return True
 
     def reset(self) -> None:
+        """Forget the pass that was entered. Its `on_end` will not be called."""
         self._callback = None
 
 
@@ -173,7 +186,8 @@ class _Callback:
 
     def __init__(self, owner: BackwardPass) -> None:
         self.owner = owner
-        self.last_in_line_on: int | None = None  # a thread
+        # The thread on which it has queued itself for the last time, behind all other callbacks.
+        self.last_in_line_on: int | None = None
         self.handles: list[RemovableHandle] = []
 
     @never_compiled

@@ -38,7 +38,10 @@ def refuse(what: str, cure: str) -> None:
 
 
 def keep(owner: Any) -> None:
-    """Never free `owner`, whose device tables a graph reads. torch does not say when one dies."""
+    """Keep `owner` alive for good, because a CUDA graph reads its device tensors.
+
+    torch does not say when a graph is destroyed, so there is no safe time to free them.
+    """
     _kept[id(owner)] = owner
 
 
@@ -49,7 +52,9 @@ class Uploads:
     """
 
     _MOST = 64
-    _RUNS = 8  # of equal values, up to which fills, which a graph can hold, replace the upload
+    # A tensor with at most this many runs of equal values is filled in and not uploaded, because a
+    # graph can capture a fill.
+    _RUNS = 8
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -58,6 +63,7 @@ class Uploads:
     def get(
         self, values: tuple[Any, ...], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
+        """A tensor of `values` on `device`, from the cache if it is there."""
         key = (values, dtype, device)
         if (tensor := self._tensors.get(key)) is not None:
             if capturing():
@@ -71,7 +77,7 @@ class Uploads:
         else:
             refuse(self._what, WARM_UP)
             tensor = torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
-        if not capturing():  # or only a replay would fill it
+        if not capturing():  # a captured fill runs only at a replay, so do not cache it
             if len(self._tensors) >= self._MOST:
                 del self._tensors[next(iter(self._tensors))]
             self._tensors[key] = tensor

@@ -53,7 +53,10 @@ def _note_later_wrappers() -> None:
 
 
 def ddp_with_hook_state(state: object) -> DDP | None:
-    """The wrapper whose communication hook has `state`. Slow, but a hook is not told."""
+    """The wrapper whose communication hook has `state`.
+
+    It searches the heap, which is slow, because DDP does not pass itself to its hook.
+    """
     hooked = ((ddp, each) for ddp in instances(DDP) for _, each in vars(ddp).get("_comm_hooks", ()))
     return next((ddp for ddp, each in hooked if each is state), None)
 
@@ -74,13 +77,17 @@ def divides_by_active_ranks(ddp: DDP) -> bool:
 
 
 def comm_hook_of(ddp: DDP) -> tuple[str, object]:
-    """The name of the hook in force, if any, and its state. A copy lists hooks that it has lost."""
+    """The name and state of `ddp`'s communication hook, or ("", None) if it has none.
+
+    The name comes from DDP's logger. `_comm_hooks` alone would mislead, since a copy of a DDP still
+    lists the hooks that it has lost.
+    """
     name = ddp._get_ddp_logging_data().get("comm_hook", "") if vars(ddp).get("logger") else ""
     return name, ddp._comm_hooks[-1][1] if name and ddp._comm_hooks else None
 
 
 def why_no_hook(ddp: DDP) -> str:
-    """What keeps a communication hook from serving `ddp`, other than another hook."""
+    """Why `ddp` cannot use a communication hook, or an empty string if it can."""
     if ddp._delay_all_reduce_all_params:
         return "delays the all-reduce of every parameter"
     if ddp._use_python_reducer:
@@ -91,7 +98,7 @@ def why_no_hook(ddp: DDP) -> str:
 
 
 def reduced_by(ddp: DDP) -> list[torch.Tensor]:
-    """The parameters that were trainable at wrapping. Freezing and thawing do not change that."""
+    """The parameters that `ddp` reduces: those that were trainable when it was built."""
     known, count = ddp._module_parameters, ddp._get_ddp_logging_data()["num_parameter_tensors"]
     if len(known) == count:
         return list(known)
@@ -109,15 +116,16 @@ def reduced_by(ddp: DDP) -> list[torch.Tensor]:
 
 
 def may_be_accumulating(ddp: DDP) -> bool:
-    """Whether its reducer may hold the only record of what `no_sync` steps have used."""
+    """Whether only `ddp`'s reducer may know which parameters were used under `no_sync`."""
     held = any(p.grad is not None for p in ddp._module_parameters)
     return ddp.find_unused_parameters and not ddp.require_forward_param_sync and held
 
 
 def renew_reducer(ddp: DDP, finish_backward: bool) -> None:
-    """Give `ddp` a reducer without a hook, as unpickling does. A hook cannot be removed.
+    """Remove `ddp`'s communication hook, by building a new reducer as unpickling does.
 
-    With `finish_backward` the old one stays until the next forward, for a backward that is due.
+    DDP has no other way to remove one. With `finish_backward`, the old reducer keeps its autograd
+    hooks until the next forward, in case a backward is still due.
     """
     old, reduced = ddp.reducer, set(map(id, reduced_by(ddp)))
     if finish_backward:
@@ -163,7 +171,10 @@ def abandon_backward(ddp: DDP) -> None:
 
 
 def forbid_backward(ddp: DDP, reason: str) -> None:
-    """Until the next forward. A renewed reducer would let such a backward pass unreduced."""
+    """Make any backward raise `reason` until the next forward.
+
+    A new reducer has not seen the last forward, and would let its backward pass unreduced.
+    """
 
     @unserializable_hook
     def refuse(_: torch.Tensor) -> None:
@@ -197,7 +208,10 @@ class _AtNextForward:
 
 
 class HookedDDP:
-    """Stock DDP for a model that is called directly, and not through its wrapper `ddp`."""
+    """Runs stock DDP through forward hooks on `model`, so that callers need not use the wrapper.
+
+    `compare` uses it to run a replicated model's step under stock DDP.
+    """
 
     def __init__(
         self, model: nn.Module, group: dist.ProcessGroup, buffers: bool, **options: Any

@@ -15,7 +15,7 @@ from torch._dynamo import eval_frame
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-# The methods that are replaced, and those that replacing them takes.
+# The methods that `listen` replaces, and the functions that it needs to do so.
 _NEEDED = {
     FSDPState: "_lazy_init",
     DDP: "_pre_forward _register_accum_grad_hook join_hook register_comm_hook",
@@ -34,7 +34,7 @@ def listen(
     communication hook, with that hook.
 
     Returns:
-        The function that ends both.
+        A function that puts torch's own methods back.
 
     Raises:
         RuntimeError: If this torch lacks one of the methods. Nothing has been replaced then.

@@ -20,7 +20,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from .fsdp_param import FOLLOWS_GRAD_DTYPE, ShardedParam
 from .version import require
 
-# Names that are written or replaced would not fail by themselves if torch had moved them.
+# The attributes that must exist. Assigning to one that torch has renamed would raise no error.
 _GROUP_NAMES = """post_backward pre_backward pre_forward finalize_backward reshard fsdp_params
     mesh_info comm_ctx reduce_grads all_reduce_grads reshard_after_backward
     gradient_divide_factor _training_state _all_reduce_hook _all_reduce_hook_stream
@@ -58,7 +58,10 @@ def groups_of(*modules: nn.Module) -> list["ParamGroup"]:
 
 
 class GroupHooks(Protocol):
-    """What an installed group calls, in the order of a step."""
+    """The methods that a parameter group calls once shardsync is installed, in a step's order.
+
+    `Trigger` in `_fsdp/trigger.py` implements and documents them.
+    """
 
     @property
     def keeps_dtypes(self) -> bool:
@@ -76,11 +79,14 @@ class GroupHooks(Protocol):
 class Settings(NamedTuple):
     """What `FSDPModule.set_*` can change between two backward passes."""
 
+    # From `set_requires_gradient_sync` and `set_requires_all_reduce`.
     reduce: bool
     all_reduce: bool
     divide_factor: float | None
+    # Whether unused parameters get a zero gradient, from `set_reduce_scatter_unused_params`.
     fill_unused: bool
     hook: Callable[[torch.Tensor], None] | None
+    # How many modules' reductions may be in flight at once.
     buffers: int
     scatter_comm: Any  # what the user has set in place of the default reduce-scatter, or None
     replicas_comm: Any  # and in place of HSDP's all-reduce
@@ -125,12 +131,12 @@ class ParamGroup:
 
     @property
     def module(self) -> object:
-        """The same for all groups of one `fully_shard` call."""
+        """An object that identifies the `fully_shard` call that made this group."""
         return self._state
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
-        """The modules of that call."""
+        """The modules that were passed to that `fully_shard` call."""
         return self._state._modules
 
     def params(self) -> list[ShardedParam]:
@@ -148,7 +154,7 @@ class ParamGroup:
         return None if dim is None else (info.mesh, dim, getattr(info, f"{kind}_process_group"))
 
     def settings(self) -> Settings:
-        """The settings as they are now. Raises for the one that shardsync cannot honour."""
+        """The settings as they are now. Raises if `set_reduce_scatter_input_fn` has been used."""
         fields = vars(self._inner)
         if fields.get("_prepare_reduce_scatter_inputs") not in (None, _DEFAULT_INPUT_FN):
             raise NotImplementedError(
@@ -171,7 +177,7 @@ class ParamGroup:
         return self._inner._reduce_scatter_process_group
 
     def side_streams(self) -> tuple[Any, Any]:
-        """For the reduce-scatter, and for HSDP's all-reduce or the user's hook."""
+        """FSDP2's reduce-scatter stream, and its stream for HSDP's all-reduce or a hook."""
         shared = self._inner.comm_ctx
         second = self._inner._all_reduce_hook_stream or shared.all_reduce_stream
         return shared.reduce_scatter_stream, second
@@ -187,6 +193,7 @@ class ParamGroup:
         return bool(getattr(self._state._state_ctx, "manual_backward_finalization_active", False))
 
     def backward_unfinished(self) -> bool:
+        """Whether a backward has begun and FSDP2's final callback for it has not run."""
         return self._state._state_ctx.post_backward_final_callback_queued
 
     @property
@@ -205,6 +212,7 @@ class ParamGroup:
         return bool(self._inner._post_forward_indices) and not self._inner.is_unsharded
 
     def holds_partial_sum(self) -> bool:
+        """Whether stock FSDP2 holds a reduce-scatter's result that still awaits its all-reduce."""
         return self._inner._partial_reduce_output is not None
 
     def owns(self, node: object) -> bool:
@@ -213,6 +221,7 @@ class ParamGroup:
 
     @property
     def sync(self) -> tuple[bool, bool]:
+        """Whether the next backward reduce-scatters, and whether it all-reduces over replicas."""
         return self._inner.reduce_grads, self._inner.all_reduce_grads
 
     @sync.setter
@@ -222,7 +231,7 @@ class ParamGroup:
     # What is changed
 
     def end_backward(self) -> None:
-        """`post_backward`'s bookkeeping."""
+        """Do what torch's `post_backward` does besides reducing: note the state, and reshard."""
         self._inner._training_state = self._phase.POST_BACKWARD
         # torch leaves the module in PRE_BACKWARD, and then sets no hooks if reentrant checkpointing
         # runs it again. That call's gradient would never be reduced.
@@ -244,16 +253,22 @@ class ParamGroup:
             self._inner._set_unsharded_grad_dtypes(defer_upcast=False)
 
     def defer_upcasts(self) -> None:
-        """Leave gradients as backward gives them. 2.16 settles that in forward, on every rank."""
+        """Keep autograd from widening this backward's gradients.
+
+        Only torch 2.15 needs this. From 2.16, torch decides it in forward, on every rank.
+        """
         if FOLLOWS_GRAD_DTYPE and not hasattr(self._inner, "_restore_unsharded_grad_dtypes"):
             self._inner._set_unsharded_grad_dtypes(defer_upcast=True)
 
     def rest(self) -> None:
+        """Mark the group as idle, as torch does when backward ends."""
         self._inner._training_state = self._phase.IDLE
 
     def install(self, reducer: GroupHooks) -> None:
+        """Route this group's forward and backward through `reducer`, by instance attributes."""
         inner, state, stock = self._inner, self._state, type(self._inner)
-        # Its wrapper, which is slow, switches off a compiler that its caller has switched off.
+        # Skip torch's slow wrapper around `pre_backward`. It only disables the compiler, which the
+        # caller has done already.
         unwrapped_pre_backward = inspect.unwrap(stock.pre_backward)
 
         def pre_forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -306,6 +321,7 @@ class ParamGroup:
         state._register_pre_backward_hook = register_pre_backward_hook
 
     def uninstall(self) -> None:
+        """Undo `install`."""
         names = "_shardsync pre_forward pre_backward post_backward finalize_backward"
         for name in (*names.split(), "_reset_iter_state", "_set_unsharded_grad_dtypes"):
             vars(self._inner).pop(name, None)

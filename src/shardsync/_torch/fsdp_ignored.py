@@ -17,11 +17,13 @@ from torch.distributed.fsdp._fully_shard import _fsdp_init
 # By place and not by parameter, because `to_empty` replaces the parameters.
 _ignored: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 _stock = getattr(_fsdp_init, "_adjust_managed_modules", None)
-# Nothing can be sharded before there is a process group.
+# Whether every ignore list has been seen. That is certain only if this module was imported before
+# there was a process group, since nothing can be sharded without one.
 complete = _stock is not None and not dist.is_initialized()
 
 
 def is_ignored(module: nn.Module, name: str) -> bool:
+    """Whether `module`'s parameter `name` was passed in `ignored_params`."""
     return name in _ignored.get(module, ())
 
 

@@ -77,7 +77,8 @@ class ShardedParam:
 
     def wrap(self, shard: torch.Tensor) -> DTensor:
         """`shard` as a gradient of the sharded parameter."""
-        if shard.numel() == 0:  # FSDP2 has its own idea of an empty shard's shape
+        # FSDP2 gives an empty shard a different shape than we do
+        if shard.numel() == 0:
             shard = shard.view(self._inner.sharded_size)
         if shard.dtype != self._inner.sharded_param.dtype:
             return self._inner.to_sharded_dtensor(shard)
@@ -85,11 +86,12 @@ class ShardedParam:
         return DTensor.__new__(DTensor, shard, self._inner._sharding_spec, requires_grad=False)
 
     def holds_gradient(self) -> bool:
+        """Whether there is an unsharded gradient that has not been reduced."""
         fresh = self._fields.get("_unsharded_param", _NOT_GATHERED).grad
         return fresh is not None or self._fields.get(_KEPT) is not None
 
     def gradient(self) -> torch.Tensor | None:
-        """All that has arrived since the last reduction. It stays here until `drop_gradient`."""
+        """The unsharded gradient, summed since the last reduction. `drop_gradient` frees it."""
         gradient = self._merge()
         if self._typed and gradient is not None and self.placed is not None:
             mesh, _, shape, _ = self.placed

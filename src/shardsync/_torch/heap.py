@@ -8,13 +8,15 @@ _T = TypeVar("_T")
 
 
 def instances(kind: type[_T]) -> Iterator[_T]:
-    """Every live instance of `kind`. Slow.
+    """Yield every live instance of `kind`. It searches the heap, which is slow.
 
-    Those that `gc.freeze` has hidden come last, so stop at the first that will do. They can be
-    listed only by thawing them, and freezing them again takes in all younger objects too.
+    Objects that `gc.freeze` has hidden come last, and listing them has a side effect: they must be
+    unfrozen, and freezing them again also freezes all younger objects. So stop iterating as soon as
+    you have found what you need.
     """
     visible = gc.get_objects()
-    frozen = not any(each is kind for each in visible)  # no instance is older than its class
+    # An instance can be frozen only if its class is, since the class is older.
+    frozen = not any(each is kind for each in visible)
     found = {id(each): each for each in visible if issubclass(type(each), kind)}
     del visible
     yield from found.values()

@@ -11,7 +11,10 @@ from torch.nn.utils import stateless
 
 
 def _registry(module: nn.Module, name: str) -> Any:
-    """The live dict. A scripted module has none, and cannot gain members, so a copy will do."""
+    """The module's own dict called `name`.
+
+    A scripted module has no real dict. It cannot gain members either, so a copy will do.
+    """
     found = vars(module).get(name, {})
     return found if isinstance(found, dict) else dict(found.items())
 
@@ -34,7 +37,7 @@ def ignored_by_ddp(model: nn.Module) -> set[str]:
 
 
 def take_joinable(model: nn.Module) -> Any:
-    """What `Join` has left on `model`, as an object of its own. None if it has left nothing."""
+    """Move the attributes that `Join` has set on `model` to a new object. None if it set none."""
     if "_join_config" not in vars(model):
         return None
     names = ("_join_config", "join_device", "join_process_group")

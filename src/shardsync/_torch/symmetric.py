@@ -4,7 +4,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
-_kept: list[object] = []  # freeing is collective on some backends, and a graph may hold the address
+# Every buffer that was mapped. None is ever freed, because freeing is collective on some backends,
+# and a CUDA graph may hold the address.
+_kept: list[object] = []
 
 
 def empty(nbytes: int, device: torch.device) -> torch.Tensor:

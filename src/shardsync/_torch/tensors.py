@@ -1,4 +1,4 @@
-"""What torch knows about a tensor and does not say in public."""
+"""Helpers for tensors that need torch's private names."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -79,6 +79,7 @@ def owns_memory(tensor: torch.Tensor | None) -> bool:
 
 
 def was_changed_in_place(tensor: torch.Tensor) -> bool:
+    """Whether any in-place operation has written to `tensor`."""
     return tensor._version > 0
 
 
