@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
@@ -91,6 +92,31 @@ def test_an_untested_torch_can_be_tried():
         shard(model)
     backward(model, single)
     assert_grads(model, single)
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (nn.utils.stateless, "_functional_call"),
+        (nn.parallel.DistributedDataParallel, "_ddp_init_helper"),
+        (dist.Reducer, "_reset_state"),
+    ],
+)
+def test_a_torch_without_a_private_function_is_refused(owner, name, entry, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(RuntimeError, match=f"{owner.__name__} lacks {name}.*pip install"):
+        ENTRY_POINTS[entry]()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", ["_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued"])
+def test_a_ddp_without_a_private_attribute_is_refused_before_it_is_hooked(name):
+    ddp = nn.parallel.DistributedDataParallel(Net(), static_graph=True)
+    delattr(ddp, name)
+    with pytest.raises(RuntimeError, match=f"DistributedDataParallel lacks {name}"):
+        shardsync.attach(ddp)
+    assert ddp._comm_hooks == []
 
 
 def test_attach_needs_an_fsdp_module():

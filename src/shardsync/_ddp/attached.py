@@ -43,6 +43,7 @@ def state_of(ddp: DDP) -> HookState | None:
 def check_attachable(ddp: DDP, policy: ReducePolicy) -> None:
     """Raise if `attach` could not serve `ddp` with `policy`. Changes nothing."""
     require_local_accumulation(policy, "DDP")
+    stock.check_names(ddp)
     hook, _ = stock.comm_hook_of(ddp)
     reason = stock.why_no_hook(ddp)
     if hook and state_of(ddp) is None:

@@ -16,6 +16,21 @@ from torch.utils.hooks import unserializable_hook
 
 from .heap import instances
 from .modules import children_of
+from .version import require
+
+# The attributes that every DDP must have, and those of one that has built its reducer.
+_NAMES = """_delay_all_reduce_all_params _join_config _module_parameters _use_python_reducer
+    require_forward_param_sync"""
+_NAMES_WITH_REDUCER = "_comm_hooks _has_rebuilt_buckets logger reducer"
+
+
+def check_names(ddp: DDP) -> None:
+    """Raise a RuntimeError unless `ddp` has the attributes that this file reads and writes."""
+    require(ddp, _NAMES)
+    if not ddp._delay_all_reduce_all_params:
+        require(ddp, _NAMES_WITH_REDUCER)
+    if ddp.static_graph:
+        require(ddp, "_static_graph_delay_allreduce_enqueued")
 
 
 def running_ddp() -> DDP | None:

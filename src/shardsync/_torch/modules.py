@@ -1,5 +1,6 @@
 """A module's own registries, which are far quicker to read than `named_parameters` and its kin."""
 
+import inspect
 import traceback
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -51,5 +52,5 @@ def take_joinable(model: nn.Module) -> Any:
 
 def in_functional_call() -> bool:
     """Whether `torch.func.functional_call` has swapped other tensors in for one call. Slow."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals is vars(stateless) for frame in frames)
+    code = inspect.unwrap(stateless._functional_call).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))

@@ -5,6 +5,8 @@ import warnings
 
 import torch
 
+from .private_names import NEEDED
+
 OLDEST, NEWEST = (2, 11), (2, 16)
 OVERRIDE = "SHARDSYNC_ALLOW_UNTESTED_TORCH"
 
@@ -15,9 +17,17 @@ def installed() -> tuple[int, ...]:
 
 
 def check_version() -> None:
-    """Refuse an untested torch, or only warn of it if the user has asked to try it."""
-    if OLDEST <= installed() <= NEWEST:
-        return
+    """Refuse a torch that is untested, or that lacks a private name that shardsync needs.
+
+    If the user has asked to try an untested one, that is only a warning.
+    """
+    if not OLDEST <= installed() <= NEWEST:
+        _refuse_or_warn()
+    for owner, names in NEEDED:
+        require(owner, names)
+
+
+def _refuse_or_warn() -> None:
     if os.environ.get(OVERRIDE) != "1":
         raise _refusal("", f"To try this one anyway, set {OVERRIDE}=1 and run `shardsync demo`.")
     warnings.warn(
@@ -30,7 +40,8 @@ def check_version() -> None:
 def require(owner: object, names: str) -> None:
     """Raise unless torch's object `owner` has all the attributes in `names`."""
     if missing := [name for name in names.split() if not hasattr(owner, name)]:
-        detail = f", whose {type(owner).__name__} lacks {', '.join(missing)}"
+        label = getattr(owner, "__name__", type(owner).__name__)
+        detail = f", whose {label} lacks {', '.join(missing)}"
         raise _refusal(detail, "Or leave this model to stock.")
 
 
