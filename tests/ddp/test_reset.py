@@ -141,3 +141,15 @@ def test_a_ddps_buffers_stay_in_step():
     step(model, "first" if dist.get_rank() == 1 else None)
     shardsync.reset(model)
     assert_trains(model, single)
+
+
+def test_ranks_agree_after_a_reset_on_whether_buffers_are_due():
+    """A forward under `no_sync` is followed by no broadcast, and one that syncs is."""
+    model, single = twins(Net(layers=3))
+    model.register_buffer("count", torch.zeros(1))
+    shardsync.replicate(model, broadcast_buffers="before_forward")
+    step(model, (None, "first", None)[dist.get_rank()])
+    shardsync.reset(model)
+    model.count.fill_(dist.get_rank() + 1)
+    assert_trains(model, single)
+    assert model.count.item() == 1

@@ -376,6 +376,7 @@ class DDPReducer(Reducer):
         """See [Note: reset under replicate]."""
         state, self._round, self.state = self._round, None, _IDLE
         self._backward.reset()
+        self._buffers_due = True  # the ranks' last forwards may have left different values here
         if not c10d.is_destroyed(self.axis.parent):
             with torch.no_grad():
                 self._rounds.reset(state)
