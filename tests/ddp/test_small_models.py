@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import shardsync
 from shardsync import ReducePolicy, replicate
 from shardsync._comm.peer import peers_of
+from shardsync._ddp import lockstep
 from shardsync._reduce import guard
 from tests.support.handover import Handover
 from tests.support.oracle import Boom, Net, assert_grads, backward, data, twins
@@ -153,6 +154,20 @@ def test_an_optimiser_of_hooked_parameters_causes_no_search_of_the_model():
             optimizer.step()
         torch.optim.SGD(pair.parameters(), lr=1).step()
     assert scan.call_count == 2  # once for each optimiser that brings parameters not seen before
+
+
+def test_a_rank_that_gets_its_weights_from_another_searches_for_its_optimiser_once():
+    model = replicate(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with mock.patch.object(lockstep, "instances", wraps=lockstep.instances) as search:
+        for step in range(4):
+            model.zero_grad()
+            model(data(step=step)).backward()
+            if dist.get_rank() == 0:
+                optimizer.step()
+            for parameter in model.parameters():
+                dist.broadcast(parameter.data, 0)
+    assert search.call_count == (dist.get_rank() != 0)
 
 
 def test_one_tensor_as_the_gradient_of_two_parameters():

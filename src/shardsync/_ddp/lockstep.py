@@ -6,7 +6,8 @@ have not. That alone proves nothing, since a rank may get its weights from one t
 ranks then compare their weights for a few rounds.
 """
 
-from collections.abc import Set
+import weakref
+from collections.abc import Iterable, Set
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Lockstep:
         self._stepped: bool | None = None
         self._ever_stepped = False
         self._has_optimizer = True  # until a search has found none
+        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None  # what a search found
         self._rounds_to_compare = 0
 
     def note_step(self) -> None:
@@ -60,7 +62,7 @@ class Lockstep:
         missed_unseen = False
         if header.stepped and header.not_stepped:
             if own.not_stepped:
-                group = _param_group_with(planner.registry.index.keys())
+                group = self._find_param_group()
                 self._has_optimizer = group is not None
                 missed_unseen = self._ever_stepped and bool(group and group.get("lr") == 0)
             if True in union(planner.axes, {own.not_stepped and self._has_optimizer}):
@@ -80,9 +82,22 @@ class Lockstep:
                 "shardsync.no_sync(model), or use torch.autograd.grad."
             )
 
+    def _find_param_group(self) -> dict[str, Any] | None:
+        """An optimiser's group that holds a parameter of the model, if there is one.
 
-def _param_group_with(ids: Set[int]) -> dict[str, Any] | None:
-    """An optimiser's group with any of the parameters with these `id`s, if there is one. Slow."""
-    optimizers = instances(torch.optim.Optimizer)
-    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        The heap is searched only if the optimiser that was found last time no longer has one.
+        """
+        ids = self._planner.registry.index.keys()
+        if self._optimizer is not None and (group := _group_with(self._optimizer(), ids)):
+            return group
+        for optimizer in instances(torch.optim.Optimizer):
+            if group := _group_with(optimizer, ids):
+                self._optimizer = weakref.ref(optimizer)
+                return group
+        return None
+
+
+def _group_with(optimizer: torch.optim.Optimizer | None, ids: Set[int]) -> dict[str, Any] | None:
+    """The first group of `optimizer` with a parameter whose `id` is in `ids`, if there is one."""
+    groups: Iterable[dict[str, Any]] = getattr(optimizer, "param_groups", ())
     return next((group for group in groups if not ids.isdisjoint(map(id, group["params"]))), None)
