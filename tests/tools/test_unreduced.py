@@ -18,6 +18,7 @@ from shardsync._reduce.causes import Cause
 from tests.support.handover import placed
 from tests.support.oracle import (
     BF16,
+    WIDTH,
     WITH_DDP,
     Net,
     assert_grads,
@@ -274,3 +275,59 @@ def test_every_cause_is_on_the_troubleshooting_page():
     page = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
     quoted = re.findall(r'^\| "([^"]+)"', page, re.MULTILINE)
     assert all(any(words in cause.message(["x"]) for words in quoted) for cause in Cause)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_parameter_in_a_root_that_has_no_parameter_group(ignored):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Identity())
+    extra = nn.PReLU()
+    shardsync.fully_shard(model[0], mesh=mesh(dp=2))
+    if ignored:
+        model[1] = extra
+    shardsync.fully_shard(model, mesh=mesh(dp=2), ignored_params={extra.weight})
+    model[1] = extra
+    model(data()).sum().backward()
+    if ignored:
+        quiet_step(model)
+    else:
+        refused_step(model, "to 1.weight.", "added after fully_shard")
+
+
+def test_a_parameter_that_the_optimiser_had_before_the_model_did():
+    ddp, extra = parallelise("ddp", model := Net()), nn.PReLU()
+    optimizer = torch.optim.SGD([*model.parameters(), *extra.parameters()], lr=0.1)
+    ddp(data()).backward()
+    with strict():
+        optimizer.step()
+    model.out = nn.Sequential(model.out, extra)
+    ddp(data()).backward()
+    with strict(), pytest.raises(GradientWarning, match=r"to out\.1\.weight.*added after"):
+        optimizer.step()
+
+
+def test_compare_warns_of_a_sharded_weight_that_the_loss_uses_directly():
+    model = shard(Net())
+    weight = model.layers[0][0].weight
+
+    def step():
+        (model(data()) + (data() @ weight.full_tensor().T).sum()).backward()
+
+    with pytest.warns(GradientWarning, match=r"layers\.0\.0\.weight outside its module") as seen:
+        shardsync.compare(model, step, repeats=1)
+    assert sum(each.category is GradientWarning for each in seen) == 1
+
+
+def test_an_optimiser_that_cannot_be_hashed_is_checked_too():
+    class Comparable(torch.optim.SGD):
+        def __eq__(self, other):
+            return self is other
+
+    model = shardsync.replicate(Net())
+    optimizer = Comparable(model.parameters(), lr=0.1)
+    model(data()).backward()
+    with strict():
+        optimizer.step()
+    with shardsync.no_sync(model):
+        model(data()).backward()
+    with strict(), pytest.raises(GradientWarning, match="did not sync"):
+        optimizer.step()

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from .._reduce.causes import Cause
 from .._reduce.guard import Faults, Watcher
 from .._torch import autograd, fsdp_ignored
-from .._torch.fsdp_group import ParamGroup
+from .._torch.fsdp_group import ParamGroup, groups_of
 from .._torch.fsdp_param import ShardedParam
 from .._torch.modules import parameters_of
 from .reducer import FSDPReducer
@@ -35,7 +35,7 @@ class GroupWatcher(Watcher):
         self._params = reducer().params
         self._alone = math.prod(axis.size for axis in reducer().planner.data_axes) == 1
         self._places = [(parameters_of(p.places[0][0]), p.places[0][1], p) for p in self._params]
-        self._outer: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models given to `attach`
+        self._outer: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # see `watch_also`
         self._by_id: dict[int, ShardedParam] = {}  # by the `id` of each hooked sharded parameter
         self._handles: list[RemovableHandle] = []
         # The `id`s of the sharded parameters to which autograd itself has given a gradient.
@@ -61,6 +61,10 @@ class GroupWatcher(Watcher):
         if not self._by_id:
             self._hook()  # not earlier, since the parameters may have been on the meta device
             self.warned = self._reducer().root.warned
+            # A root without parameters of its own has no group, and so no watcher to search it.
+            if not groups_of(*self._group.root_modules):
+                for root in self._group.root_modules:
+                    self.watch_also(root)
         if self._group.sharded:
             for cells, name, param in self._places:
                 found = cells.get(name)
@@ -83,7 +87,7 @@ class GroupWatcher(Watcher):
         return [*(param.parameter for param in self._params), *self._displaced.values()]
 
     def names(self) -> dict[int, str]:
-        root = self._group.relatives()[0].modules
+        root = self._group.root_modules
         models = [*self._group.modules, *root, *self._outer]  # the outermost gives the full name
         names = {id(p): name for model in models for name, p in model.named_parameters()}
         names |= {id(param.parameter): param.name for param in self._params}

@@ -9,7 +9,7 @@ nothing reduces it at all. The check communicates nothing, and reads no tensor's
 import abc
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,9 @@ _Key = int
 # A parameter's watcher, whether it is a stray, and its `__dict__`. Holding that keeps its `id`,
 # which is the key, from being reused.
 _Entry = tuple["weakref.ref[Watcher]", bool, object]
+# The parameters that were looked for and are in no watched model, and whether each had a gradient
+# then. One that had none is looked for again when it gets one, since it may have been added since.
+_Foreign = dict[_Key, bool]
 
 
 class _Guard:
@@ -81,8 +84,8 @@ class _Guard:
     def __init__(self) -> None:
         self._watchers: weakref.WeakKeyDictionary[Watcher, None] = weakref.WeakKeyDictionary()
         self._index: dict[_Key, _Entry] = {}
-        # For each optimiser, its parameters that were looked for and are in no watched model.
-        self._foreign: weakref.WeakKeyDictionary[object, set[_Key]] = weakref.WeakKeyDictionary()
+        # By the `id` of each live optimiser, since one that defines `__eq__` cannot be a key.
+        self._foreign: dict[int, _Foreign] = {}
 
     def add(self, watcher: Watcher) -> None:
         self._watchers[watcher] = None
@@ -110,7 +113,7 @@ class _Guard:
         return None
 
     def faults(
-        self, parameters: Sequence[nn.Parameter], foreign: set[_Key]
+        self, parameters: Sequence[nn.Parameter], foreign: _Foreign
     ) -> Iterator[tuple[Cause, Watcher, Sequence[nn.Parameter]]]:
         """Each fault among `parameters`, as its cause, its watcher and the affected parameters.
 
@@ -136,9 +139,13 @@ class _Guard:
     def _check(self, optimizer: torch.optim.Optimizer) -> None:
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         found: dict[Cause, dict[Watcher, Sequence[nn.Parameter]]] = {}
-        for cause, watcher, own in self.faults(stepped, self._foreign.setdefault(optimizer, set())):
+        foreign = self._foreign.get(id(optimizer), {})
+        for cause, watcher, own in self.faults(stepped, foreign):
             if cause not in watcher.warned:
                 found.setdefault(cause, {})[watcher] = own
+        if foreign and id(optimizer) not in self._foreign:
+            self._foreign[id(optimizer)] = foreign
+            weakref.finalize(optimizer, self._foreign.pop, id(optimizer), None)
         for cause, by_watcher in found.items():
             warn(_message(cause, by_watcher.items()))
             # Only now, so that a warning that is raised as an error stops every later step too.
@@ -146,19 +153,20 @@ class _Guard:
                 watcher.warned.add(cause)
 
     def _by_watcher(
-        self, parameters: Sequence[nn.Parameter], foreign: set[_Key]
+        self, parameters: Sequence[nn.Parameter], foreign: _Foreign
     ) -> dict[tuple[Watcher, bool], list[nn.Parameter]]:
         """Group `parameters` by their watcher, and by whether they are strays.
 
         If one is unknown, or its watcher has gone, the index is rebuilt and a second try is made.
         """
         for last_try in (False, True):
-            index, unknown = self._index, []
+            index, unknown = self._index, _Foreign()
             grouped: dict[tuple[weakref.ref[Watcher], bool], list[nn.Parameter]] = {}
             previous, own = None, list[nn.Parameter]()
             for parameter in parameters:
                 if (entry := index.get(key := id(parameter.__dict__))) is None:
-                    unknown += [key] * (key not in foreign)
+                    if key not in foreign or (not foreign[key] and parameter.grad is not None):
+                        unknown[key] = parameter.grad is not None
                     continue
                 # Neighbours usually have the same watcher, which saves a look-up.
                 if previous is None or entry[0] is not previous[0] or entry[1] != previous[1]:
@@ -186,7 +194,8 @@ class _Guard:
 
     def _forget(self) -> None:
         self._index = {}
-        self._foreign.clear()
+        for foreign in list(self._foreign.values()):
+            foreign.clear()
 
 
 @functools.cache
@@ -205,13 +214,7 @@ def _message(cause: Cause, found: Iterable[tuple[Watcher, Sequence[nn.Parameter]
     return cause.message(labels)
 
 
-def first_fault(parameters: Sequence[nn.Parameter]) -> str | None:
-    """The message for the first of these gradients that was never reduced, if there is one."""
-    faults = (each for each in _guard().faults(parameters, set()) if each[0] in _UNREDUCED)
+def first_fault(parameters: Sequence[nn.Parameter], causes: Collection[Cause]) -> str | None:
+    """The message for the first fault of these gradients that has one of `causes`, if any does."""
+    faults = (each for each in _guard().faults(parameters, {}) if each[0] in causes)
     return next((_message(cause, [(watcher, own)]) for cause, watcher, own in faults), None)
-
-
-# The causes that leave a whole gradient unreduced, for which `compare` refuses a step.
-_UNREDUCED = {
-    Cause.DDP_NOT_SYNCED, Cause.DDP_LATE_PARAMETER, Cause.NOT_SYNCED, Cause.FSDP_LATE_PARAMETER,
-}  # fmt: skip

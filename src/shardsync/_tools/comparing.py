@@ -5,7 +5,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +17,8 @@ from .._plan.agreement import host_name
 from .._plan.policy import Reduce, ReducePolicy, as_policy
 from .._plan.topology import Hosts
 from .._reduce import guard
+from .._reduce.causes import Cause
+from .._reduce.warning import warn
 from .._torch import capture
 from .._torch.tensors import local_of
 from .._torch.version import check_version
@@ -31,6 +33,10 @@ _CHANGED = (
     "step changes the weights{}, so its runs could not be compared. "
     "Let it run only forward and backward, without optimizer.step()."
 )
+# The causes that certainly leave a gradient unreduced, for which a step is refused.
+_UNREDUCED = {
+    Cause.DDP_NOT_SYNCED, Cause.DDP_LATE_PARAMETER, Cause.NOT_SYNCED, Cause.FSDP_LATE_PARAMETER,
+}  # fmt: skip
 
 
 @dataclass
@@ -94,6 +100,7 @@ class _Race:
 
     def __init__(self, models: Sequence[nn.Module], step: Callable[[], object]) -> None:
         self.trials, self._step = Trials(parts_of(models)), step
+        self._warned = False  # of a sharded weight that the step uses directly
         groups, wrappers, replicated = self.trials.parts
         owners = [*groups, *wrappers, *(reducer.axis for reducer in replicated)]
         if not owners:
@@ -181,12 +188,20 @@ class _Race:
 
     def _check_reduced(self) -> None:
         """Raise if the step went around the reduction, which would make all policies look alike."""
-        faults = from_everyone(guard.first_fault([*self._parameters.values()]))
-        if fault := next(filter(None, faults), None):
+        if fault := self._fault(_UNREDUCED):
             raise RuntimeError(
                 "step leaves gradients that nothing has reduced, so there is nothing to compare. "
                 f"An optimiser's step would give this warning: {fault}"
             )
+        # Only a warning, because a penalty on the weights alone looks the same and is right.
+        if not self._warned and (fault := self._fault({Cause.FSDP_DIRECT_USE})):
+            self._warned = True
+            warn(fault)
+
+    def _fault(self, causes: Collection[Cause]) -> str | None:
+        """The message of the first rank whose gradients have one of `causes`. Collective."""
+        faults = from_everyone(guard.first_fault([*self._parameters.values()], causes))
+        return next(filter(None, faults), None)
 
     def _check_weights(self) -> None:
         if changed := next(filter(None, from_everyone(self._snapshot.changed_weights()[:1])), None):

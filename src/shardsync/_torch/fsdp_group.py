@@ -139,6 +139,11 @@ class ParamGroup:
         """The modules that were passed to that `fully_shard` call."""
         return self._state._modules
 
+    @property
+    def root_modules(self) -> tuple[nn.Module, ...]:
+        """The outermost sharded modules around this group, once they have run."""
+        return (self._state._state_ctx.all_states or [self._state])[0]._modules
+
     def params(self) -> list[ShardedParam]:
         return [ShardedParam(param) for param in self._inner.fsdp_params]
 
