@@ -68,7 +68,8 @@ def test_a_ddp_with_a_hook_of_its_own_is_left_to_stock(late):
 def test_a_sharded_model_that_cannot_be_taken_is_left_whole():
     model, single = twins(Net())
     stock("FSDP2", model).layers[1].set_custom_reduce_scatter(Custom())
-    with enabled(), pytest.warns(UserWarning, match="left to stock: set_custom_reduce_scatter"):
+    policy = ReducePolicy("exchange")  # only `native` could call the custom collective
+    with enabled(policy), pytest.warns(UserWarning, match="left to stock: set_custom_reduce_sc"):
         steps(model, single)
     assert not is_attached(model)
 
