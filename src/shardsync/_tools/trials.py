@@ -118,11 +118,12 @@ class Trials:
         def count(parameter: nn.Parameter, _: object) -> None:
             arrivals[id(parameter)] += 1
 
+        # List them first: once a stand-in owns the modules, `replica.parameters()` is empty.
+        trainable = {
+            replica: [p for p in replica.parameters() if p.requires_grad]
+            for replica in self.parts.replicated
+        }
         with self.under(ReducePolicy()), contextlib.ExitStack() as stack:
-            trainable = {
-                replica: [p for p in replica.parameters() if p.requires_grad]
-                for replica in self.parts.replicated
-            }
             for parameter in [each for found in trainable.values() for each in found]:
                 stack.callback(parameter.register_hook(functools.partial(count, parameter)).remove)
             step()
