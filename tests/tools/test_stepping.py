@@ -204,13 +204,11 @@ class CountsInTheGroup(Sign):
 
 
 class CountsInAnAttribute(Sign):
-    """Its count reaches the weights only after more steps than a trial takes."""
-
     count = 0
 
     def rate(self, group):
         self.count += 1
-        return group["lr"] * (1 + self.count // 100)
+        return group["lr"] * (1 + self.count // 2)
 
 
 class Clips(torch.optim.SGD):
@@ -238,9 +236,12 @@ class AveragesOverRanks(Sign):
         return mean / size.item()
 
 
-class KnowsItsShapes(Sign):
-    def direction(self, mean):
-        return mean.sign() * {WIDTH: 1, 4: 2}[len(mean)]
+class Independent(Sign):
+    steps_parameters_independently = True
+
+
+class InheritsThePromise(Independent, CountsInTheGroup):
+    pass
 
 
 def train_both(how, make, expect, prepare=lambda optimizer: None, steps=3):
@@ -306,71 +307,35 @@ def test_sparse_adam_gives_the_same_bits():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", FRONT_ENDS)
 @pytest.mark.parametrize(
-    ("kind", "expect"),
+    "kind",
     [
-        (Sign, ""),
-        (CountsInTheGroup, "changes its result"),
-        (CountsInAnAttribute, "changes its result"),
-        (Clips, "because"),
-        (RoundsAtRandom, "changes its result"),
-        (AveragesOverRanks, "it communicates"),
+        CountsInTheGroup,
+        CountsInAnAttribute,
+        Clips,
+        RoundsAtRandom,
+        AveragesOverRanks,
+        InheritsThePromise,
     ],
 )
-def test_other_optimisers_are_tried_and_then_give_the_same_bits(how, kind, expect):
-    train_both(how, kind, expect)
+def test_other_optimisers_are_stepped_once_and_give_the_same_bits(how, kind):
+    train_both(how, kind, "not known to treat each parameter by itself")
 
 
 @pytest.mark.ranks(2)
-def test_an_optimiser_that_rejects_the_stand_ins_is_still_served():
-    train_both("fully_shard", KnowsItsShapes, "stand-ins raised KeyError")
+@pytest.mark.parametrize("how", FRONT_ENDS)
+def test_an_optimiser_that_says_it_is_independent_gives_the_same_bits(how):
+    train_both(how, Independent, "")
 
 
 @pytest.mark.ranks(2)
-def test_an_optimiser_that_passes_the_trial_is_stepped_before_backward_ends():
+@pytest.mark.parametrize(("kind", "early"), [(Independent, True), (Sign, False)])
+def test_only_an_optimiser_that_says_so_is_stepped_before_backward_ends(kind, early):
     model, seen = shard(Routed()), []
-    optimizer = step_in_backward(model, Sign, params=model.named_parameters())
+    with contextlib.nullcontext() if early else pytest.warns(UserWarning, match="independently"):
+        optimizer = step_in_backward(model, kind, params=model.named_parameters())
     (x := data().requires_grad_()).register_hook(lambda _: seen.append(len(optimizer.state)))
     model(x).backward()
-    assert seen[0] >= 2
-
-
-COUNT = 0
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("where", ["global", "closure", "list", "class"])
-def test_a_trial_leaves_no_trace(where):
-    count, calls = 0, []
-
-    class Counting(Sign):
-        count = 0
-
-        def rate(self, group):
-            global COUNT
-            nonlocal count
-            COUNT += where == "global"
-            count += where == "closure"
-            calls.extend([0] * (where == "list"))
-            Counting.count += where == "class"
-            return group["lr"]
-
-    model, heard = parallelise("replicate", Routed()), []
-    state = torch.get_rng_state()
-    with (
-        register_optimizer_step_post_hook(lambda *_: heard.append(0)),
-        pytest.warns(UserWarning, match="changes variables outside"),
-    ):
-        step_in_backward(model, Counting)
-    assert (COUNT, count, calls, Counting.count, heard) == (0, 0, [], 0, [])
-    assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.ranks(1)
-def test_a_trial_never_steps_the_real_parameters():
-    model = parallelise("replicate", Routed())
-    with pytest.warns(UserWarning, match="refers to a model directly"):
-        step_in_backward(model, lambda _: Sign(model.parameters()))
-    assert_same_parameters(model, Routed())
+    assert seen[0] >= 2 if early else seen[0] == 0
 
 
 @pytest.mark.ranks(2)

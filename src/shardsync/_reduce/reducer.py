@@ -9,7 +9,7 @@ from torch import nn
 
 from .._plan.policy import ReducePolicy
 from .bucket import Bucket
-from .writer import GradWriter
+from .writer import GradWriter, Stepper
 
 
 class Watched(NamedTuple):
@@ -36,6 +36,15 @@ class Reducer(abc.ABC):
     policy: ReducePolicy
     writer: GradWriter
     hook_name: str | None = None  # the name of the user's communication hook, if there is one
+
+    @property
+    def stepper(self) -> Stepper | None:
+        """What applies each gradient as soon as it is reduced, under `step_in_backward`."""
+        return self.writer.stepper
+
+    @stepper.setter
+    def stepper(self, stepper: Stepper | None) -> None:
+        self.writer.stepper = stepper
 
     @abc.abstractmethod
     def parameters(self) -> list[nn.Parameter]:

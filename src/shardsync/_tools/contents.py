@@ -30,8 +30,7 @@ class Contents:
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.found_model = False  # whether a module or a parameter was reached
-        self._undo: list[Callable[[], bool]] = []  # each returns whether it found a change
+        self._undo: list[Callable[[], object]] = []
         seen: dict[int, object] = {}
         pending = collections.deque((root, True) for root in roots)
         while pending:
@@ -43,15 +42,16 @@ class Contents:
             members = [vars(value)] if opens or _is_record(value) else []
             pending += [(each, may_open and not opens) for each in members + self._keep(value)]
 
-    def restore(self) -> bool:
-        """Put everything back in place, and return whether anything had changed."""
-        return sum(undo() for undo in self._undo) > 0
+    def restore(self) -> None:
+        """Put everything back in place."""
+        for undo in self._undo:
+            undo()
 
     def _keep(self, value: Any) -> list[Any]:
         """Remember `value`'s own contents, and return the objects that it holds."""
         if isinstance(value, nn.Module | nn.Parameter):
-            self.found_model = True
-        elif isinstance(value, torch.Tensor):
+            return []
+        if isinstance(value, torch.Tensor):
             if _has_values(value):
                 self._undo.append(_tensor_undo(value))
         elif isinstance(value, numpy.ndarray):
@@ -119,34 +119,32 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return not (dense and local.numel() and not local.untyped_storage().nbytes())
 
 
-def _tensor_undo(tensor: torch.Tensor) -> Callable[[], bool]:
+def _tensor_undo(tensor: torch.Tensor) -> Callable[[], object]:
     values, had_graph = copy_to_cpu(tensor), tensor.grad_fn is not None
 
-    def undo() -> bool:
+    def undo() -> None:
         if not had_graph and tensor.grad_fn is not None:  # as after `total += loss`
             with contextlib.suppress(RuntimeError):  # a view is detached through its base
                 tensor.detach_()
-        if changed := _has_values(tensor) and differs(tensor, values):
+        if _has_values(tensor) and differs(tensor, values):
             put_back(tensor, values)
-        return changed
 
     return undo
 
 
-def _array_undo(array: numpy.ndarray) -> Callable[[], bool]:
+def _array_undo(array: numpy.ndarray) -> Callable[[], object]:
     values = array.copy()
 
-    def undo() -> bool:
-        if changed := array.tobytes() != values.tobytes():
+    def undo() -> None:
+        if array.tobytes() != values.tobytes():
             if array.shape != values.shape:
                 array.resize(values.shape, refcheck=False)
             array[...] = values
-        return changed
 
     return undo
 
 
-def _container_undo(container: Any) -> Callable[[], bool]:
+def _container_undo(container: Any) -> Callable[[], object]:
     def flat() -> list[object]:
         if isinstance(container, dict):
             return [each for pair in container.items() for each in pair]
@@ -154,10 +152,10 @@ def _container_undo(container: Any) -> Callable[[], bool]:
 
     before = flat()
 
-    def undo() -> bool:
+    def undo() -> None:
         now = flat()
         if len(now) == len(before) and all(a is b for a, b in zip(now, before)):
-            return False
+            return
         container.clear()
         if isinstance(container, dict):
             for key, value in zip(before[::2], before[1::2]):
@@ -166,12 +164,11 @@ def _container_undo(container: Any) -> Callable[[], bool]:
             container.update(before)
         else:
             container.extend(before)
-        return True
 
     return undo
 
 
-def _generator_undo(generator: Any) -> Callable[[], bool] | None:
+def _generator_undo(generator: Any) -> Callable[[], object] | None:
     """None unless `generator` is a random generator of torch, Python or NumPy."""
     get: Callable[[], Any]
     put: Callable[[Any], object]
@@ -185,25 +182,4 @@ def _generator_undo(generator: Any) -> Callable[[], bool] | None:
     else:
         return None
     state: Any = get()
-
-    def undo() -> bool:
-        changed = not same(get(), state)
-        put(state)
-        return changed
-
-    return undo
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two values are equal, through containers, tensors and arrays."""
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, torch.Tensor):
-        return not differs(a, copy_to_cpu(b))
-    if isinstance(a, numpy.ndarray):
-        return a.shape == b.shape and a.tobytes() == b.tobytes()
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple | collections.deque):
-        return len(a) == len(b) and all(map(same, a, b))
-    return bool(a == b or (a != a and b != b))
+    return lambda: put(state)

@@ -23,10 +23,10 @@ def step_in_backward(
 
     Every backward outside `no_sync` is one step, so there is no need to call `step` or `zero_grad`.
 
-    Some optimisers need all gradients at once: those that count steps in their groups, that
-    communicate, or that have step hooks. They are stepped once, when backward ends, and a warning
-    says that no memory is saved. To find out, an optimiser that is not one of torch's own is built
-    twice more, and tried on small stand-ins for the parameters.
+    Only torch's own optimisers are known to give the same result when they are stepped a bucket at
+    a time. Any other, and one with step hooks, is stepped once, when backward ends, and a warning
+    says that no memory is saved. An optimiser that treats each parameter by itself can say so, with
+    the class attribute `steps_parameters_independently = True`.
 
     Args:
         model: A model that shardsync reduces under FSDP2 or `replicate`.
@@ -51,11 +51,10 @@ def step_in_backward(
         raise TypeError(
             f"optimizer_class must be a class such as torch.optim.Adam, not {optimizer_class!r}"
         )
-    if any(reducer.writer.stepper is not None for reducer in reducers):
+    if any(reducer.stepper is not None for reducer in reducers):
         raise RuntimeError("model is already stepped in backward")
     check_hook_registries()
-    params = _listed(kwargs.pop("params", model.parameters()))
-    optimizer = optimizer_class(_listed(params), **kwargs)
+    optimizer = optimizer_class(kwargs.pop("params", model.parameters()), **kwargs)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("optimizer_class: LBFGS needs all gradients at once. Step it afterwards.")
 
@@ -69,34 +68,20 @@ def step_in_backward(
                     "so it would never be stepped. Call shardsync.replicate(model) to take in the "
                     "rest, or leave it out of params=."
                 )
-    if reason := why_not_in_parts(optimizer, optimizer_class, params, kwargs):
+    if reason := why_not_in_parts(optimizer):
         _warn_of_whole_steps(optimizer, reason)
     only_replicated = len(reducers) == len(ddp_reducers_of(model)) == 1
     stepper = _Stepper(optimizer, names, not reason, _WholeStep(optimizer, only_replicated))
     model.register_forward_pre_hook(_NewStep(stepper))
     for reducer in reducers:
-        reducer.writer.stepper = stepper
+        reducer.stepper = stepper
     return optimizer
-
-
-def _listed(params: Any) -> Any:
-    """A copy of an optimiser's first argument, with lists in place of generators."""
-    if isinstance(params, torch.Tensor | set):
-        return params  # the optimiser has its own words for these
-
-    def copy(group: dict[str, Any]) -> dict[str, Any]:
-        members = group["params"]
-        return group | {"params": [members] if torch.is_tensor(members) else _listed(members)}
-
-    return [copy(entry) if isinstance(entry, dict) else entry for entry in params]
 
 
 def _warn_of_whole_steps(optimizer: torch.optim.Optimizer, reason: str) -> None:
     warnings.warn(
-        f"step_in_backward will step {type(optimizer).__name__} once, when backward ends, because "
-        f"{reason}. The result is that of optimizer.step(), but no memory is saved. To save it, "
-        "use an optimiser that treats each element by itself, such as torch.optim.AdamW, with no "
-        "step hooks.",
+        f"step_in_backward will step {type(optimizer).__name__} once, when backward ends. The "
+        f"result is that of optimizer.step(), but no memory is saved. That is because {reason}.",
         stacklevel=3,
     )
 

@@ -1,13 +1,9 @@
-"""An optimiser's step hooks, and keeping its step from communicating."""
+"""An optimiser's step hooks."""
 
-import contextlib
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .version import require
 
@@ -40,28 +36,3 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def _is_schedulers_wrapper(step: Any, optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
-
-
-@contextlib.contextmanager
-def without_global_step_hooks() -> Iterator[None]:
-    """Keep the hooks that are registered for all optimisers from running in this block."""
-    with contextlib.ExitStack() as stack:
-        for name in _GLOBAL_HOOKS.split():
-            hooks = getattr(_stock, name)
-            stack.callback(hooks.update, hooks.copy())
-            hooks.clear()
-        yield
-
-
-class NoCommunication(TorchDispatchMode):
-    """In this mode, a collective, a send or a receive raises before it starts."""
-
-    attempted = False  # stays set even if the caller catches the error
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # DTensor then runs, and its own collectives come back here
-        if "c10d" in func.namespace or func.namespace in ("_dtensor", "symm_mem"):
-            self.attempted = True
-            raise RuntimeError(f"{func} would communicate")
-        return func(*args, **(kwargs or {}))
