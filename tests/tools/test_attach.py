@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import shardsync
 from shardsync import ReducePolicy
+from shardsync._torch import fsdp_ignored
 from tests.support.attachment import is_attached, steps
 from tests.support.oracle import (
     WIDTH,
@@ -167,6 +168,15 @@ def test_detach_leaves_the_replicated_rest_of_a_sharded_model():
     model, single = twins(Net())
     shard(model, ignored_params={model.out.weight})
     steps(shardsync.detach(shardsync.replicate(model)), single)
+
+
+def test_attach_says_nothing_of_an_ignore_list():
+    model = Net()
+    shard(model, reduce=None, ignored_params={model.out.weight})
+    with mock.patch.object(fsdp_ignored, "complete", True), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        shardsync.attach(model)
+    assert len(shardsync.explain(model).buckets) > 0
 
 
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])

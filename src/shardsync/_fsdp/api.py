@@ -108,3 +108,9 @@ def remove(group: ParamGroup) -> None:
     if (trigger := trigger_of(group)) is not None:
         trigger.wait()
         trigger.uninstall()
+
+
+def watch_strays(groups: list[ParamGroup], model: nn.Module) -> None:
+    """Let the check before a step look for unreduced parameters in all of `model`."""
+    for trigger in filter(None, map(trigger_of, groups)):
+        trigger.watcher.watch_also(model)

@@ -15,8 +15,8 @@ from .._ddp import attached
 from .._ddp.model_hooks import unhook_model
 from .._ddp.reducer import DDPReducer
 from .._fsdp import api as sharded
-from .._fsdp.trigger import trigger_of
 from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy
+from .._torch import fsdp_ignored
 from .._torch.ddp import reduced_by
 from .._torch.fsdp_group import ParamGroup, groups_of
 from .._torch.tensors import refuse_fake_mode
@@ -78,8 +78,7 @@ def attach(model: _Module, *, reduce: Reduce = DEFAULT) -> _Module:
     # A hook does its own sending, so a replicated rest that has one keeps its policy.
     rest = [each for each in ddp_reducers_of(model) if parts.groups and each.hook_name is None]
     attach_parts(parts, policy, rest)
-    for trigger in filter(None, map(trigger_of, parts.groups)):
-        trigger.watcher.watch_also(model)
+    sharded.watch_strays(parts.groups, model)
     warn_of_unreduced(model)
     return model
 
@@ -146,7 +145,7 @@ def check_detachable(parts: Parts) -> None:
     for ddp in filter(attached.state_of, parts.wrappers):
         attached.check_detachable(ddp)
     reducers = [*filter(None, map(sharded.reducer_of, parts.groups)), *parts.replicated]
-    if any(reducer.writer.stepper is not None for reducer in reducers):
+    if any(reducer.stepper is not None for reducer in reducers):
         raise RuntimeError(
             "model is stepped in backward, and without shardsync that would silently stop. "
             "Build the model again without step_in_backward."
@@ -163,6 +162,11 @@ def warn_of_unreduced(model: nn.Module) -> None:
             id(p) for n, p in ddp.module.named_parameters() if n in ddp.parameters_to_ignore
         }
     covered |= {id(p) for reducer in ddp_reducers_of(model) for p in reducer.parameters()}
+    if fsdp_ignored.complete:  # otherwise a late parameter cannot be told from an ignored one
+        owned = (
+            (m, name) for m in model.modules() for name, _ in m.named_parameters(recurse=False)
+        )
+        places |= {place for place in owned if fsdp_ignored.is_ignored(*place)}
     names: Sequence[str] = [
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules()

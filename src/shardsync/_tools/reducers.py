@@ -106,6 +106,6 @@ def reset(model: nn.Module) -> None:
     for reducer in reducers:
         if isinstance(reducer, DDPReducer | attached.HookReducer):
             reducer.reset()
-        if reducer.writer.stepper is not None:
-            reducer.writer.stepper.begin_step()
+        if reducer.stepper is not None:
+            reducer.stepper.begin_step()
     model.zero_grad()
