@@ -9,11 +9,12 @@ import torch
 from shardsync._plan.policy import select_kernels
 from shardsync_kernels import Kernels, Slot, Wire, plan, reference
 from shardsync_kernels.torch_ops import TorchKernels
+from shardsync_kernels.wire import NARROW_WIRES
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .results import checking
 
-WIRES = [*map(Wire, FLOATS), *map(Wire.named, ("bf16", "int8", "int4"))]
+WIRES = [*map(Wire, FLOATS), *NARROW_WIRES.values()]
 TINY = [Slot((7, 5), 0), Slot((2,), 0), Slot((0, 3), 0), Slot((24, 48), 1), Slot((13,))]
 ODD = [*TINY, Slot((3, 9, 2), 1), Slot((1001, 77), 0), Slot((90, 77), 1), Slot((384, 1024), 0)]
 MANY = [Slot((1 + index % 19,), 0) for index in range(300)]

@@ -10,32 +10,21 @@ for inf and NaN, and decodes to inf. `u` is a hash of a 64-bit key and the value
 needs no generator. The key is read from the device, so that a CUDA graph's replays can differ.
 
 The stochastic bf16 wire adds 16 random bits to the lower half of an fp32, and then drops that half.
+The rotated wires have their formulas in `rotated`.
 """
 
 import torch
 
+from . import rotated
+from .noise import draw
 from .wire import CELL, CELL_BLOCKS, QUANT_BLOCK, Wire
 
-# The hash's multipliers, which mix bits well: the golden ratio, and two from MurmurHash3.
-MULTIPLIERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
-# Encoding takes many passes, so the CPU works on this many values at a time, which stay in cache.
+# Coding takes many passes, so the CPU works on this many values at a time, which stay in cache.
 _CPU_CHUNK = 64 * 1024
 
 
-def _int32(value: int) -> int:
-    """Wrap `value` into the range of a signed 32-bit integer."""
-    return (value + 2**31) % 2**32 - 2**31
-
-
-def _noise(key: torch.Tensor, start: int, count: int) -> torch.Tensor:
-    """Give 24 random bits for each of `count` positions, from `start` on."""
-    a, b, c = map(_int32, MULTIPLIERS)
-    x = torch.arange(count, dtype=torch.int32, device=key.device)
-    x.mul_(a).add_((key + _int32(start * a)).int())
-    x ^= (x >> 16) & 0xFFFF
-    x.mul_(b).bitwise_xor_((key >> 32).int())
-    x ^= (x >> 13) & 0x7FFFF
-    return (x.mul_(c) >> 8) & 0xFFFFFF
+def _chunk(tensor: torch.Tensor) -> int:
+    return _CPU_CHUNK if tensor.is_cpu else 256 * _CPU_CHUNK
 
 
 def _to_bf16(values: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
@@ -65,7 +54,7 @@ def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: torch.Tenso
     """Store values on a wire.
 
     Args:
-        values: A contiguous tensor. For int8 and int4 it holds a whole number of cells.
+        values: A contiguous tensor. On a coded wire it holds a whole number of cells.
         out: Gets the stored form.
         wire: The format of `out`.
         key: One int64 that seeds the rounding. It is needed only if `wire` is narrow.
@@ -75,11 +64,14 @@ def encode(values: torch.Tensor, out: torch.Tensor, wire: Wire, key: torch.Tenso
         return
     assert key is not None
     values, out = values.view(-1), out.view(-1)
-    chunk = _CPU_CHUNK if values.is_cpu else 256 * _CPU_CHUNK
+    chunk = _chunk(values)
     for start in range(0, len(values), chunk):
         part = values[start : start + chunk].float()
-        noise = _noise(key, start, len(part))
-        coded = _to_cells(part, noise, wire.narrow) if wire.coded else _to_bf16(part, noise)
+        if wire.rotated:
+            coded = rotated.encode(part, key, start, wire.narrow)
+        else:
+            noise = draw(key, start, len(part))
+            coded = _to_cells(part, noise, wire.narrow) if wire.coded else _to_bf16(part, noise)
         out[wire.units(start) : wire.units(start + len(part))] = coded
 
 
@@ -91,11 +83,14 @@ def decode(row: torch.Tensor, wire: Wire) -> torch.Tensor:
         wire: Its format.
 
     Returns:
-        A new fp32 tensor for int8 and int4, and otherwise `row` itself.
+        A new fp32 tensor for a coded wire, and otherwise `row` itself.
     """
     if not wire.coded:
         return row
     cells = row.view(-1, wire.cell_bytes)
+    if wire.rotated:
+        chunks = cells.split(_chunk(row) // CELL)
+        return torch.cat([rotated.decode(chunk, wire.narrow) for chunk in chunks])
     split = CELL * wire.narrow // 8
     codes = cells[:, :split].view(torch.int8)
     if wire.narrow == 4:

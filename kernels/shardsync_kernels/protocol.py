@@ -31,7 +31,8 @@ class Kernels(Protocol):
       holds all the rows, or one for each row if the rows lie in different ranks' memory.
     - `targets` has a contiguous tensor for each slot, as large as the slot's shard. `accumulate`
       says for each whether to add to it or to overwrite it.
-    - `key` is one int64 on the rows' device. It seeds the rounding of a narrow wire.
+    - `key` is one int64 on the rows' device. It seeds the rounding of a narrow wire. Reading a row
+      needs no key, since a rotated wire carries the seeds of its noise.
 
     The compiled kernels raise `ValueError` for a tensor or a row that does not fit, and for one
     that has no memory, such as a fake or meta tensor.

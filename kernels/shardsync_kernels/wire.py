@@ -4,6 +4,9 @@ An exact wire is an array of one float dtype. The narrow wires round stochastica
 array of bfloat16, and `int8` and `int4` are arrays of cells. A cell is the codes of four blocks of
 128 values, followed by the four blocks' fp32 scales. So any whole number of cells decodes without
 the rest of its row, and every block starts on a 16-byte boundary.
+
+The rotated wires `hadamard8`, `hadamard4` and `hadamard2` are arrays of cells too. Their cells have
+eight blocks of 64 values, whose 16-bit scales take the same room. `rotated` describes them.
 """
 
 import functools
@@ -22,20 +25,23 @@ class Wire:
     """The format of a row.
 
     Args:
-        dtype: The dtype of the tensor that holds the row. It is uint8 for int8 and int4.
+        dtype: The dtype of the tensor that holds the row. It is uint8 for an array of cells.
         narrow: The bits that a narrow wire keeps of each value, or 0 for an exact wire.
+        rotated: Whether blocks of values are rotated before they are rounded.
     """
 
     dtype: torch.dtype
     narrow: int = 0
+    rotated: bool = False
 
     @staticmethod
     def named(name: str) -> "Wire":
-        """Give the narrow wire that is called "bf16", "int8" or "int4"."""
-        bits = {"bf16": 16, "int8": 8, "int4": 4}[name]
-        return Wire(torch.bfloat16 if bits == 16 else torch.uint8, bits)
+        """Give the narrow wire that has this name in `NARROW_WIRES`."""
+        return NARROW_WIRES[name]
 
     def __str__(self) -> str:
+        if self.rotated:
+            return f"hadamard{self.narrow}"
         if self.narrow:
             return f"int{self.narrow}" if self.coded else "bf16 (stochastic)"
         return str(self.dtype).removeprefix("torch.")
@@ -81,3 +87,10 @@ class Wire:
     def nbytes(self, values: int) -> int:
         """Give the number of bytes that it takes to store `values` values."""
         return self.units(values) * self.dtype.itemsize
+
+
+NARROW_WIRES = {
+    "bf16": Wire(torch.bfloat16, 16),
+    **{f"int{bits}": Wire(torch.uint8, bits) for bits in (8, 4)},
+    **{f"hadamard{bits}": Wire(torch.uint8, bits, rotated=True) for bits in (8, 4, 2)},
+}

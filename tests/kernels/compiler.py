@@ -17,6 +17,7 @@ from triton.compiler.compiler import LazyDict
 from benchmarks.driver import TARGETS, Driver
 from shardsync_kernels import Slot, Wire, plan, triton_ops
 from shardsync_kernels.triton_ops import launch
+from shardsync_kernels.wire import NARROW_WIRES
 
 KERNELS = (
     triton_ops.packing.pack_kernel,
@@ -28,8 +29,7 @@ WIRES = {
     "bf16": Wire(torch.bfloat16),
     "fp16": Wire(torch.float16),
     "stochastic": Wire.named("bf16"),
-    "int8": Wire.named("int8"),
-    "int4": Wire.named("int4"),
+    **{name: wire for name, wire in NARROW_WIRES.items() if wire.coded},
 }
 
 

@@ -7,15 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardsync_kernels import Slot, Wire, plan
+from shardsync_kernels import Slot, plan
 from shardsync_kernels.torch_ops import TorchKernels
+from shardsync_kernels.wire import NARROW_WIRES
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .helpers import buckets, seeds
 
-pytestmark = pytest.mark.parametrize(
-    "wire", [Wire.named(n) for n in ("bf16", "int8", "int4")], ids=str
-)
+pytestmark = pytest.mark.parametrize("wire", NARROW_WIRES.values(), ids=str)
 
 
 def round_trip(path, tensors, wire, key=1):

@@ -2,7 +2,8 @@
 
 This file checks a call's arguments, turns them into the arrays of `tables`, and has `threads` run a
 kernel from `loops`. The kernels are built from `sums` and `tiles`, and those from `formats` and
-`intrinsics`. `compiling` owns the cache on disk, and `tuning` holds the constants to tune.
+`intrinsics`. The rotated wires add `rotating`, which is built from `blocks`. `compiling` owns the
+cache on disk, and `tuning` holds the constants to tune.
 """
 
 from collections.abc import Iterable, Sequence

@@ -18,7 +18,7 @@ _FOLDER = Path(__file__).parent
 # Every file whose code or constants are compiled into the kernels.
 SOURCES = [
     *sorted(_FOLDER.glob("*.py")),
-    *(_FOLDER.parent / name for name in ("addresses.py", "codec.py", "wire.py")),
+    *(_FOLDER.parent / name for name in ("addresses.py", "noise.py", "rotated.py", "wire.py")),
 ]
 
 # Decorates a function that only kernels call. Python's error model would check each division for

@@ -11,15 +11,16 @@ import torch
 from numba import float32, int32, uint16, uint32
 
 from ..addresses import KINDS
-from ..codec import MULTIPLIERS
+from ..noise import MULTIPLIERS
 from ..wire import Wire
 from .compiling import inner
 from .intrinsics import from_bits, to_bits
 
 # A tensor's `kind` is one of the first three, or 0 if it is missing. A row's `form` is any of the
-# six. STOCHASTIC is bf16 that is rounded at random when stored, and is loaded as any other bf16.
+# six, or ROTATED plus the bits of a rotated wire. STOCHASTIC is bf16 that is rounded at random when
+# stored, and is loaded as any other bf16.
 FP32, BF16, FP16 = KINDS[torch.float32], KINDS[torch.bfloat16], KINDS[torch.float16]
-STOCHASTIC, INT8, INT4 = 4, 5, 6
+STOCHASTIC, INT8, INT4, ROTATED = 4, 5, 6, 16
 _NARROW_FORMS = {16: STOCHASTIC, 8: INT8, 4: INT4}
 
 # Magnitudes, as the bits of an fp32.
@@ -34,6 +35,8 @@ MIX_A, MIX_B, MIX_C = MULTIPLIERS
 
 def form_of(wire: Wire) -> int:
     """Give the number by which the kernels know `wire`."""
+    if wire.rotated:
+        return ROTATED + wire.narrow
     return _NARROW_FORMS[wire.narrow] if wire.narrow else KINDS[wire.dtype]
 
 
@@ -93,7 +96,7 @@ def from_code(code: int, lowest: int, scale: float) -> float:
 
 @inner
 def noise(key: int, position: int) -> int:
-    """Give the 24 random bits that `codec` draws for the value at `position`."""
+    """Give the 24 random bits that `noise.draw` gives for the value at `position`."""
     x = uint32(uint32(position) * uint32(MIX_A) + uint32(key))
     x = uint32(uint32(x ^ x >> 16) * uint32(MIX_B)) ^ uint32(key >> 32)
     return int32(uint32(uint32(x ^ x >> 13) * uint32(MIX_C)) >> 8)

@@ -3,7 +3,7 @@
 A tile is up to `TILE` values of fp32 on the stack, which stay in the first-level cache. Every
 conversion goes through one, so each format needs only one loop to load it and one to store it.
 Tiles, tensors and rows are all passed as addresses. `at` is a position in a row, counted in values.
-On an int8 or int4 wire, `at` and `count` are multiples of `QUANT_BLOCK`.
+On a coded wire, `at` and `count` are multiples of `QUANT_BLOCK`.
 """
 
 import numpy
@@ -20,6 +20,7 @@ from .formats import (
     FP32,
     INFINITY,
     INT8,
+    ROTATED,
     STOCHASTIC,
     from_bf16,
     from_code,
@@ -31,6 +32,7 @@ from .formats import (
     to_fp16,
 )
 from .intrinsics import LINE, from_bits, memcpy, new_tile, pointer, prefetch, stream_line, to_bits
+from .rotating import load_rotated, store_rotated
 from .tuning import STREAM_BYTES
 
 # The ways to store values. STREAM writes past the cache. An ordinary store first reads the line
@@ -181,6 +183,9 @@ def load_row(tile: int, row: int, form: int, at: int, count: int, add: bool) -> 
     if form < INT8:
         load(tile, row + at * itemsize(form), form, count, add)
         return
+    if form > ROTATED:
+        load_rotated(tile, row, form - ROTATED, at, count, add)
+        return
     for start in range(0, count, QUANT_BLOCK):
         block = pointer(tile + 4 * start, float32)
         codes_at, scale_at = _block(row, at + start, form)
@@ -234,7 +239,9 @@ def store_row(
         store(tile, row + at * itemsize(form), form, count, factor, mode)
         return
     key = pointer(key_at, int64)[0]
-    if form == STOCHASTIC:
+    if form > ROTATED:
+        store_rotated(tile, row, form - ROTATED, at, count, factor, key)
+    elif form == STOCHASTIC:
         values, short = pointer(tile, float32), pointer(row + 2 * at, uint16)
         for i in range(count):
             x = values[i] * factor

@@ -50,7 +50,7 @@ class TritonKernels(TorchKernels):
         block = launch.block_for(wire)
         for count, leading in launch.launches(layout, addresses.words(dense), block, out.device):
             arguments = (*leading, out, layout.size, table, watch, float(scale), key)
-            constants = (wire.narrow, accumulate, block)
+            constants = (launch.narrow(wire), accumulate, block)
             launch.start(packing.pack_kernel, (count, layout.world), arguments, *constants)
 
     def reduce(
@@ -110,7 +110,7 @@ class TritonKernels(TorchKernels):
         addresses.check_rows([out], out_wire, size, 1)
         addresses.check_memory(key)
         arguments = (tuple(sources), out, size, float(divisor), key)
-        constants = (height, wire.narrow, out_wire.narrow, accumulate, block)
+        constants = (height, launch.narrow(wire), launch.narrow(out_wire), accumulate, block)
         grid = launch.programs(-(-size // block), sources)
         launch.start(reducing.relay_kernel, grid, arguments, *constants)
 
@@ -130,4 +130,4 @@ def _reduce(
     for count, leading in launch.launches(layout, words, block, sources[0].device):
         arguments = (*leading, count, tuple(sources), size, rank, float(divisor))
         grid = launch.programs(count, sources)
-        launch.start(reducing.reduce_kernel, grid, arguments, height, wire.narrow, block)
+        launch.start(reducing.reduce_kernel, grid, arguments, height, launch.narrow(wire), block)

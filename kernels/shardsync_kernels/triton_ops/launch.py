@@ -51,8 +51,16 @@ tuning = default_tuning(amd=torch.version.hip is not None)
 
 
 def block_for(*wires: Wire) -> int:
-    """Give the size of a tile. int4 needs twice as many values to fill a 128-bit access."""
-    return tuning.block * (2 if 4 in [wire.narrow for wire in wires] else 1)
+    """Give the size of a tile. int4 needs twice as many values to fill a 128-bit access.
+
+    A rotated wire keeps the usual size and makes narrower accesses, since it needs the registers.
+    """
+    return tuning.block * (2 if 4 in map(narrow, wires) else 1)
+
+
+def narrow(wire: Wire) -> int:
+    """Give the constant `NARROW`, by which the kernels know `wire`."""
+    return -wire.narrow if wire.rotated else wire.narrow
 
 
 def programs(tiles: int, sources: Sequence[torch.Tensor]) -> tuple[int, int]:

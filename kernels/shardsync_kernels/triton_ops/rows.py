@@ -1,7 +1,8 @@
 """Device functions that move a tile to or from a row. `codec` has the narrow wires' formulas.
 
-`NARROW` is `Wire.narrow`. `at` is a position in values from the start of the first row, and `count`
-the number of values to move; both are multiples of the wire's alignment.
+`NARROW` is `Wire.narrow`, negated for a rotated wire. `at` is a position in values from the start
+of the first row, and `count` the number of values to move; both are multiples of the wire's
+alignment.
 """
 
 from __future__ import annotations
@@ -9,11 +10,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .. import codec, wire
-from .tiles import COLUMNS, below, positions, to_nearest, widen
+from .. import wire
+from .rotating import load_rotated, store_rotated
+from .tiles import COLUMNS, below, positions, random_bits, to_nearest, widen
 
 CELL_BLOCKS = tl.constexpr(wire.CELL_BLOCKS)
-MIX_A, MIX_B, MIX_C = (tl.constexpr(multiplier) for multiplier in codec.MULTIPLIERS)
 INF = tl.constexpr(float("inf"))
 
 
@@ -25,9 +26,8 @@ def finite(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _noise(key: tl.tensor, at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     bits = tl.load(key)
-    x = (at.to(tl.uint32) + positions(SIZE).to(tl.uint32)) * MIX_A + bits.to(tl.uint32)
-    x = ((x ^ (x >> 16)) * MIX_B) ^ (bits >> 32).to(tl.uint32)
-    return (((x ^ (x >> 13)) * MIX_C) >> 8).to(tl.int32)
+    position = at.to(tl.uint32) + positions(SIZE).to(tl.uint32)
+    return random_bits(position, bits, (bits >> 32).to(tl.uint32))
 
 
 @triton.jit
@@ -70,6 +70,8 @@ def store_row(
             high = tl.where(x != x, 0x7FC0, (bits + carry) >> 16)
             stored = high.to(tl.int16).to(tl.bfloat16, bitcast=True)
         tl.store(pointers, stored, inside)
+    elif NARROW < 0:
+        store_rotated(rows, at, count, x, key, -NARROW)
     else:
         LEVELS: tl.constexpr = (1 << (NARROW - 1)) - 1
         kept = tl.where(finite(x), x, 0.0)
@@ -98,6 +100,8 @@ def load_row(
     if NARROW == 0 or NARROW == 16:
         stored = tl.load(rows + at // 8 * 8 + positions(SIZE), below(count, SIZE, True))
         x = widen(stored, SOFT_BF16)
+    elif NARROW < 0:
+        x = load_rotated(rows, at, count, SIZE, -NARROW)
     else:
         codes, scales, mask = _cells(rows, at, count, SIZE, NARROW)
         code = tl.load(codes, mask[:, None]).to(tl.int8, bitcast=True).to(tl.int32)
@@ -121,12 +125,13 @@ def sum_rows(
     SOFT_BF16: tl.constexpr,
 ) -> tl.tensor:
     """The sum, in order, of a tile of `HEIGHT` by `size` matrices, divided exactly."""
+    # Unrolling keeps several rows' loads in flight at once. A rotation takes too many registers.
+    UNROLL: tl.constexpr = 1 if NARROW < 0 else min(max(HEIGHT - 1, 1), 7)
     total = load_row(rows[0], at, count, SIZE, NARROW, SOFT_BF16)
     for i in tl.static_range(len(rows)):
         if i > 0:
             total += load_row(rows[i], at, count, SIZE, NARROW, SOFT_BF16)
-        # Unrolled, so that several rows' loads are in flight at once.
-        for row in tl.range(1, HEIGHT, loop_unroll_factor=min(max(HEIGHT - 1, 1), 7)):
+        for row in tl.range(1, HEIGHT, loop_unroll_factor=UNROLL):
             total += load_row(rows[i], at + row * size, count, SIZE, NARROW, SOFT_BF16)
     if divisor != 1.0:
         total = tl.div_rn(total, tl.full(total.shape, divisor, tl.float32))

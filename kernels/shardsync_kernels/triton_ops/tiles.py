@@ -15,10 +15,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .. import wire
+from .. import noise, wire
 from . import launch
 
 COLUMNS = tl.constexpr(wire.QUANT_BLOCK)
+MIX_A, MIX_B, MIX_C = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
 GROUP = tl.constexpr(launch.GROUP)
 # The unaligned path loops over tiles of this size. With whole tiles it would need more registers
 # than the aligned path, and a kernel is given as many as its greediest branch needs.
@@ -68,6 +69,14 @@ def below(count: tl.tensor, SIZE: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor
     if WIDE:
         count = count // 8 * 8
     return positions(SIZE) < count
+
+
+@triton.jit
+def random_bits(position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The 24 bits that `noise.draw` gives for a key whose halves are `low` and `high`."""
+    x = position.to(tl.uint32) * MIX_A + low.to(tl.uint32)
+    x = ((x ^ (x >> 16)) * MIX_B) ^ high
+    return (((x ^ (x >> 13)) * MIX_C) >> 8).to(tl.int32)
 
 
 @triton.jit

@@ -67,7 +67,7 @@ class Collective:
         self._reserved = False
         self.warm = False  # it has run, so its tables, kernels and connections exist
         self._shape = (plan.layout.world, plan.hops[0].wire.units(plan.layout.size))  # of the rows
-        # A small all-reduce gives every rank all the rows, and each then sums them by itself.
+        # Such an all-reduce gives every rank all the rows, and each then sums them by itself.
         self._one_shot = plan.request.op == "all-reduce" and plan.sum_wire is None
         on_host = own_part.applies_to(plan) and not streams.has_streams(resources.device)
         self._own_part = own_part.OwnPart(plan, self._kernels) if on_host else None

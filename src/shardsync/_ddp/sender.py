@@ -19,7 +19,7 @@ from .._comm.sparse import sparse_sum
 from .._comm.streams import CommStream
 from .._plan.agreement import agree, check_neighbours, union
 from .._plan.axis import Axis
-from .._plan.policy import ReducePolicy, allows_native
+from .._plan.policy import ReducePolicy, allows_native, narrow_wire
 from .._reduce.tensor_reducer import Piece, TensorReducer
 from .._torch import autograd, c10d
 from .._torch import ddp as stock
@@ -60,7 +60,7 @@ class Sender:
         self._steps = 0  # how many times every bucket has been handed over
         self._last_reset = 0  # the value of `_steps` after the last `reset`
         # Neither a block with one scale, nor what one flag watches, may span two parameters.
-        self._cuts = policy.wire.startswith("int") or policy.watch
+        self._cuts = policy.watch or ((wire := narrow_wire(policy)) is not None and wire.coded)
 
     def send(self, bucket: dist.GradBucket) -> "torch.futures.Future[torch.Tensor]":
         """Start to reduce `bucket`. The future gives its mean."""

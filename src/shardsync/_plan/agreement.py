@@ -45,16 +45,18 @@ def union(axes: Iterable[Axis], values: set[_T]) -> set[_T]:
 def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
     """Raise on every rank unless all have the same `description`. Tells each axis its hosts.
 
-    A difference found on one axis travels along the later ones, and so reaches the whole mesh.
+    A difference found on one axis travels along the later ones, and so reaches the whole mesh. So
+    does the news that some axis spans hosts.
     """
     digest = hashlib.sha256("\n".join(description).encode()).digest()
-    host = host_name()
+    host, axes = host_name(), list(axes)
     hosts: dict[tuple[int, ...], Hosts] = {}
-    problem = None
+    problem, spans = None, False
     for axis in axes:
         if axis.ranks not in hosts:
-            names, digests, problems = zip(*gather(axis, (host, digest, problem)))
+            names, digests, problems, news = zip(*gather(axis, (host, digest, problem, spans)))
             hosts[axis.ranks] = Hosts(names)
+            spans = any(news) or len(set(names)) > 1
             problem = next(filter(None, problems), None)
             if problem is None and len(set(digests)) > 1:
                 other = next(i for i, found in enumerate(digests) if found != digests[0])
@@ -66,6 +68,12 @@ def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
             f"shardsync: the ranks differ. {problem} Build the same model, with the same "
             "trainable parameters and the same ReducePolicy, on every rank."
         )
+    answers = dict.fromkeys(hosts, spans)
+    if len(hosts) > 2:  # axes of unrelated meshes need not form a grid, so some ranks may not know
+        distinct = {axis.ranks: axis for axis in axes}
+        answers = {ranks: any(gather(axis, spans)) for ranks, axis in distinct.items()}
+    for axis in axes:
+        axis.model_spans_hosts |= answers[axis.ranks]
 
 
 def check_neighbours(policy: ReducePolicy, axes: Sequence[Axis]) -> None:

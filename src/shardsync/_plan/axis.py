@@ -35,6 +35,9 @@ class Axis:
         backend = c10d.backend_name(parent, device)
         self.backend = "nccl" if backend.startswith("nccl") else backend
         self.hosts = topology.Hosts([None] * self.size)  # until `agreement.agree` learns better
+        # Whether this axis, or another that it was agreed with, has ranks on several hosts. All the
+        # ranks of this axis have the same answer.
+        self.model_spans_hosts = False
         # The object that the user has given FSDP2 for the backend's own reduction, if any.
         self.custom_comm: Any = None
         self._max_channels, self._scope = max_channels, scope

@@ -13,7 +13,7 @@ from shardsync_kernels.wire import CELL
 
 from . import topology
 from .axis import Axis
-from .policy import ReducePolicy, logger
+from .policy import ReducePolicy, logger, narrow_wire
 from .topology import Choice, Op
 
 # Up to this size, an all-reduce sends everything to everyone, which takes one message and not two.
@@ -112,7 +112,7 @@ def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
     axis = request.axis
     if axis.size == 1:
         return _exchange(request._replace(op="reduce-scatter"), Choice("local", "one rank"), None)
-    narrow = None if request.exact or policy.wire == "exact" else Wire.named(policy.wire)
+    narrow = None if request.exact else narrow_wire(policy)
     if narrow and request.input_dtype.is_complex:
         raise ValueError(
             f"wire={policy.wire!r} cannot carry the complex gradient of {request.slots[0].name}. "
@@ -132,6 +132,9 @@ def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
     choice = topology.choose(asked, axis.backend, axis.hosts, load, policy.transport == "peer")
     if request.accumulates:
         choice = Choice("two_level" if axis.hosts.nested else "exchange", "to accumulate in a host")
+    elif narrow and axis.model_spans_hosts and len(axis.hosts.rows) == 1:
+        # The algorithm stays, since another group along this axis may span hosts and be narrowed.
+        choice, narrow = Choice(choice.name, "exact, as it stays inside a host"), None
     logger.debug("%s and others, on axis %s: %s (%s)", request.slots[0].name, axis.name, *choice)
     if choice.name == "native":
         return _native(request, choice)
@@ -177,7 +180,9 @@ def _exchange(request: Request, choice: Choice, narrow: Wire | None) -> Collecti
     wires = [hop.wire for hop in hops]
     if request.op == "reduce-scatter":
         return CollectivePlan(request, choice, plan(slots, axis.size, *wires), hops, order=order)
-    if len(hops) == 1 and exact.nbytes(plan(slots, 1, exact).size) * axis.size <= ONE_SHOT_BYTES:
+    small = exact.nbytes(plan(slots, 1, exact).size) * axis.size <= ONE_SHOT_BYTES
+    # Two ranks send the same bytes either way, and in one message a value is rounded only once.
+    if len(hops) == 1 and (small or (axis.size == 2 and wires[0].rotated)):
         return CollectivePlan(request, choice, plan(slots, 1, *wires, sum_wire), hops)
     layout = plan(slots, 1, *wires, sum_wire, parts=axis.size)
     return CollectivePlan(request, choice, layout, hops, sum_wire)

@@ -11,6 +11,7 @@ import torch
 
 from shardsync_kernels import Kernels, Slot, Wire, plan
 from shardsync_kernels.torch_ops import TorchKernels
+from shardsync_kernels.wire import NARROW_WIRES
 
 logger = logging.getLogger("shardsync")
 
@@ -19,7 +20,7 @@ DEFAULT = sys.modules["shardsync"]  # `reduce=shardsync` means the default polic
 CHOICES = {
     "algorithm": ("auto", "exchange", "native", "two_level"),
     "kernels": ("auto", "triton", "numba", "torch"),
-    "wire": ("exact", "bf16", "int8", "int4"),
+    "wire": ("exact", *NARROW_WIRES),
     "transport": ("auto", "group", "peer"),
     "accumulate": ("local", "host"),
 }
@@ -37,7 +38,10 @@ class ReducePolicy:
             narrow wire, for peer memory or for `accumulate="host"`.
         kernels: `"triton"`, `"numba"` or `"torch"`. `"auto"` is Triton on a GPU and Numba on the
             CPU, or torch where that is not installed.
-        wire: `"exact"`, or a narrower format that is rounded stochastically.
+        wire: `"exact"`, or a narrower format that is rounded at random: `"bf16"`, `"int8"`,
+            `"int4"`, `"hadamard8"`, `"hadamard4"` or `"hadamard2"`. The last three rotate blocks of
+            values first, which gives less error for the same bytes. If the model spans several
+            hosts, only the hops between hosts are narrowed.
         seed: Makes the rounding of a narrow wire reproducible.
         watch: Note which gradients are not finite, for `find_nonfinite`.
         transport: How ranks on one host exchange gradients. `"group"` sends them through the
@@ -50,7 +54,7 @@ class ReducePolicy:
 
     algorithm: Literal["auto", "exchange", "native", "two_level"] = "auto"
     kernels: Literal["auto", "triton", "numba", "torch"] = "auto"
-    wire: Literal["exact", "bf16", "int8", "int4"] = "exact"
+    wire: Literal["exact", "bf16", "int8", "int4", "hadamard8", "hadamard4", "hadamard2"] = "exact"
     seed: int = 0
     watch: bool = False
     transport: Literal["auto", "group", "peer"] = "auto"
@@ -79,6 +83,11 @@ class ReducePolicy:
                 "algorithm='native' cannot stop inside a host, as accumulate='host' must. "
                 "Use algorithm='auto', or accumulate='local'."
             )
+
+
+def narrow_wire(policy: ReducePolicy) -> Wire | None:
+    """The narrow wire that `policy` asks for, or None if it asks for an exact one."""
+    return NARROW_WIRES.get(policy.wire)
 
 
 def allows_native(policy: ReducePolicy) -> bool:

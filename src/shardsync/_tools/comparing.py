@@ -120,7 +120,7 @@ class _Race:
             found.append(ReducePolicy("two_level" if hosts.nested else "exchange"))
         real = all(from_everyone(not any(p.is_complex() for p in self._parameters.values())))
         if len(hosts.rows) > 1 and real:
-            found.append(ReducePolicy(wire="int8"))
+            found += [ReducePolicy(wire=w) for w in ("hadamard8", "hadamard4", "hadamard2")]
         return [*found, *self.trials.policies_in_use()[:1]]
 
     def run(self, contenders: Sequence[ReducePolicy | None], repeats: int) -> list[_Record]:
