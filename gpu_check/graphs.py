@@ -31,11 +31,13 @@ POLICIES = {
     "native": (ReducePolicy("native"), 1e-4),
     "exchange": (ReducePolicy("exchange"), 1e-4),
     "int8": (ReducePolicy(wire="int8"), 5e-2),
+    "hadamard8": (ReducePolicy(wire="hadamard8"), 2e-2),
     "peer": (ReducePolicy(transport="peer"), 1e-4),
 }
 OWN_FRONT_ENDS = ("fully_shard", "replicate")
 CASES = [
     *((how, name) for name in ("native", "exchange", "int8") for how in OWN_FRONT_ENDS),
+    *((how, "hadamard8") for how in OWN_FRONT_ENDS),
     *(("attached DDP", name) for name in ("auto", "native", "exchange")),
     *((how, "peer") for how in OWN_FRONT_ENDS),  # last, so that a hang costs no other result
 ]

@@ -76,11 +76,20 @@ def beyond_32_bits(kernels: Kernels) -> None:
     assert target[-2:].tolist() == [1, 8]
 
 
-def main(device: str, sanitized: bool) -> None:
+def cases(gpu: bool, sanitized: bool, rotated: bool) -> list[tuple[Wire, list[Slot]]]:
+    """The rotated wires take longest to compile, so they are a part of their own."""
+    wires = [wire for wire in WIRES if wire.rotated == rotated]
+    if not gpu:
+        return [(wire, TINY) for wire in wires[1::3]]
+    if sanitized:  # the rotated wires share their code for addresses, so one of them will do
+        return [(wire, ODD) for wire in (*wires, Wire.named("hadamard2"))]
+    return [(wire, ODD) for wire in wires] + [(WIRES[1], MANY)] * (not rotated)
+
+
+def main(device: str, sanitized: bool, rotated: bool) -> None:
     """Under the sanitizer a tensor ends where its allocation does. Otherwise guards surround it."""
     kernels, gpu = select_kernels("triton", device), device == "cuda"
-    cases = [(wire, ODD if gpu else TINY) for wire in (WIRES if gpu else WIRES[1::3])]
-    for wire, slots in [*cases, (WIRES[1], MANY)] if gpu and not sanitized else cases:
+    for wire, slots in cases(gpu, sanitized, rotated):
         with checking(f"{wire}, {len(slots)} tensors"):
             for seed in range(3 if gpu else 1):  # later launches skip Triton's dispatch
                 memory = Guarded(device, guard=0 if sanitized else 256)
@@ -89,10 +98,10 @@ def main(device: str, sanitized: bool) -> None:
                     got, run_all(TorchKernels(), Guarded("cpu"), slots, wire, seed), strict=True
                 ):
                     assert_same_bits(*pair)
-    if gpu and not sanitized and torch.cuda.mem_get_info()[0] > 16 * 2**30:
+    if gpu and not (sanitized or rotated) and torch.cuda.mem_get_info()[0] > 16 * 2**30:
         with checking("indices beyond 32 bits"):
             beyond_32_bits(kernels)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "sanitized" in sys.argv)
+    main(sys.argv[1], "sanitized" in sys.argv, "rotated" in sys.argv)

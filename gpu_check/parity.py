@@ -24,7 +24,7 @@ LAYOUTS = ("FSDP", "FSDP in bf16", "HSDP", "FSDP x TP", "replicate", "ddp_hook")
 HOST_SUMS = "FSDP in bf16, accumulating"  # only with the policies that can stop inside a host
 POLICIES = {
     **{algorithm: ReducePolicy(algorithm) for algorithm in job.ALGORITHMS},
-    "int8": ReducePolicy(wire="int8"),
+    **{wire: ReducePolicy(wire=wire) for wire in ("int8", "hadamard8")},
     "peer": ReducePolicy(transport="peer"),
 }
 STEPS = 3  # `replicate` overlaps its buckets with backward only from the second step

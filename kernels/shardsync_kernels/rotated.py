@@ -101,7 +101,7 @@ def _rotate(blocks: torch.Tensor) -> torch.Tensor:
     """Multiply each block by `H`. This overwrites `blocks`.
 
     All kernels add in this order: values 1 apart, then 2 apart, and so on up to 32. Here each stage
-    takes neighbours and puts the sums before the differences, which makes the next pairs neighbours.
+    takes neighbours and puts the sums before the differences, so the next pairs are neighbours too.
     """
     spare = torch.empty_like(blocks)
     for _ in range(STAGES):

@@ -164,7 +164,15 @@ def test_planned_bytes_are_the_bytes_sent(gathers, policy):
 
 
 NARROW = pytest.mark.parametrize(
-    ("wire", "saving", "limit"), [("bf16", 1.9, 4e-3), ("int8", 3.7, 1.5e-2), ("int4", 7, 0.2)]
+    ("wire", "saving", "limit"),
+    [
+        ("bf16", 1.9, 4e-3),
+        ("int8", 3.7, 1.5e-2),
+        ("int4", 7, 0.2),
+        ("hadamard8", 3.8, 7e-3),
+        ("hadamard4", 7.4, 0.12),
+        ("hadamard2", 13.5, 0.58),  # the sockets' own headers count too
+    ],
 )
 
 

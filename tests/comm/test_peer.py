@@ -83,14 +83,14 @@ def assert_same_bits_as_group(slots, gathers, on, kernels="auto", **policy):
 
 @KINDS
 @WORLDS
-@pytest.mark.parametrize("wire", ["exact", "int4"])
+@pytest.mark.parametrize("wire", ["exact", "int4", "hadamard2"])
 def test_the_bits_are_the_groups(gathers, world, wire):
     for slots, kernels in itertools.product((SMALL, LARGE), ("numba", "torch")):
         assert_same_bits_as_group(slots, gathers, "aaaa", kernels, wire=wire)
 
 
 @KINDS
-@pytest.mark.parametrize("wire", ["exact", "int8"])
+@pytest.mark.parametrize("wire", ["exact", "int8", "hadamard4"])
 def test_the_inner_hop_of_two_levels(gathers, wire):
     assert_same_bits_as_group(LARGE, gathers, "abba", wire=wire)
 

@@ -116,6 +116,7 @@ def local_gradients(model):
         {"transport": "peer"},
         {"algorithm": "two_level", "wire": "int8", "watch": True},
         {"kernels": "triton", "wire": "bf16"},
+        {"wire": "hadamard8"},
     ],
     ids=str,
 )
@@ -143,7 +144,9 @@ def test_a_steady_step_with_an_unused_parameter_and_clipping(how, policy):
 
 
 @pytest.mark.parametrize(
-    "policy", [{"algorithm": "native"}, {}, {"transport": "peer"}, {"wire": "int8"}], ids=str
+    "policy",
+    [{"algorithm": "native"}, {}, {"transport": "peer"}, {"wire": "int8"}, {"wire": "hadamard8"}],
+    ids=str,
 )
 def test_a_steady_step_of_an_attached_ddp(policy):
     (model, single), x = twins(Net()), data()

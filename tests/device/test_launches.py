@@ -19,7 +19,7 @@ from tests.support.streams import no_host_synchronisation
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("tensors", [1, 300])
-@pytest.mark.parametrize("wire", ["exact", "int4"])
+@pytest.mark.parametrize("wire", ["exact", "int4", "hadamard2"])
 @pytest.mark.parametrize(
     ("how", "launches", "messages"),
     [("fully_shard", ["pack", "reduce"], 1), ("replicate", ["pack", "relay", "reduce"], 2)],

@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from shardsync_kernels import Slot
+from shardsync_kernels import Slot, plan
 
 
 @st.composite
@@ -15,3 +15,13 @@ def slots(draw):
 
 buckets = st.lists(slots(), min_size=1, max_size=4)
 seeds = st.integers(0, 2**31)
+
+
+def round_trip(path, tensors, wire, key=1):
+    key = torch.tensor(key, device=path.device)
+    layout = plan([Slot(t.shape) for t in tensors], 1, wire)
+    rows = torch.empty(1, wire.units(layout.size), dtype=wire.dtype, device=path.device)
+    path.kernels.pack(layout, [t.to(path.device) for t in tensors], rows, wire, key=key)
+    targets = [torch.empty_like(t, device=path.device) for t in tensors]
+    path.kernels.reduce(layout, [rows], wire, targets, [False] * len(tensors))
+    return [target.cpu() for target in targets]

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "stochastic": 16, "int8": 8, "int4": 4}
+ROTATED = {"hadamard8": 8, "hadamard4": 4, "hadamard2": 2}
+BITS |= ROTATED
 KERNELS = ["pack", "pack+watch", "pack+add", "reduce", "scattered", "unpack", "unpack parts"]
 KERNELS += ["relay", "relay scattered"]
 SOURCES = 4
@@ -45,11 +47,13 @@ def wide_accesses(kernel, wire):
     """The 128-bit loads and stores in each thread, if the whole aligned path has them."""
     per_thread = 32 if wire == "int4" else 16
     row, tensor = per_thread * BITS[wire] // 128, per_thread * TENSOR_BITS // 128
+    # The loop over a matrix's later rows is not unrolled on a rotated wire.
+    sources = 2 if wire in ROTATED and "scattered" not in kernel else SOURCES
     if kernel.startswith("pack"):
         return 2 * tensor, row  # contiguous and strided shards
     if kernel.startswith("relay"):
-        return SOURCES * row, row
-    return (1 if kernel.startswith("unpack") else SOURCES) * row + tensor, tensor
+        return sources * row, row
+    return (1 if kernel.startswith("unpack") else sources) * row + tensor, tensor
 
 
 @pytest.mark.parametrize("target", TARGETS)

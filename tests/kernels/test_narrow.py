@@ -12,21 +12,17 @@ from shardsync_kernels.torch_ops import TorchKernels
 from shardsync_kernels.wire import NARROW_WIRES
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
-from .helpers import buckets, seeds
+from .helpers import buckets, round_trip, seeds
 
-pytestmark = pytest.mark.parametrize("wire", NARROW_WIRES.values(), ids=str)
-
-
-def round_trip(path, tensors, wire, key=1):
-    key = torch.tensor(key, device=path.device)
-    layout = plan([Slot(t.shape) for t in tensors], 1, wire)
-    rows = torch.empty(1, wire.units(layout.size), dtype=wire.dtype, device=path.device)
-    path.kernels.pack(layout, [t.to(path.device) for t in tensors], rows, wire, key=key)
-    targets = [torch.empty_like(t, device=path.device) for t in tensors]
-    path.kernels.reduce(layout, [rows], wire, targets, [False] * len(tensors))
-    return [target.cpu() for target in targets]
+EACH_WIRE = pytest.mark.parametrize("wire", NARROW_WIRES.values(), ids=str)
+# The interpreter is slow on a rotation. `test_rotated` has a quick comparison of bits for each.
+SLOW_IF_ROTATED = [
+    pytest.param(wire, marks=[pytest.mark.slow] * wire.rotated, id=str(wire))
+    for wire in NARROW_WIRES.values()
+]
 
 
+@pytest.mark.parametrize("wire", SLOW_IF_ROTATED)
 @settings(max_examples=10)
 @given(buckets, st.integers(1, 3), seeds)
 def test_every_kernel_gives_the_bits_of_torchs(path, wire, slots, world, seed):
@@ -53,6 +49,7 @@ def test_every_kernel_gives_the_bits_of_torchs(path, wire, slots, world, seed):
         assert_same_bits(got, want)
 
 
+@EACH_WIRE
 def test_rounding_has_no_bias(path, wire):
     # Rounding to nearest would give every element the same error, which no mean can remove.
     x = torch.full((64, 128), 0.3337)
@@ -66,14 +63,16 @@ def test_rounding_has_no_bias(path, wire):
     assert max(across_keys.abs().max(), neighbours.abs()) < 4 / errors.shape[1] ** 0.5
 
 
+@EACH_WIRE
 def test_a_tiny_gradient_keeps_its_precision_beside_a_huge_one(path, wire):
     torch.manual_seed(0)
     tensors = [1e4 * torch.randn(70), 1e-7 * torch.randn(70), 1e4 * torch.randn(70)]
-    limit = {16: 4e-3, 8: 1.5e-2, 4: 0.2}[wire.narrow]
+    limit = {16: 4e-3, 8: 1.5e-2, 4: 0.2, 2: 0.6}[wire.narrow]
     for got, want in zip(round_trip(path, tensors, wire), tensors):
         assert (got - want).norm() < limit * want.norm()
 
 
+@pytest.mark.parametrize("wire", [w for w in NARROW_WIRES.values() if not w.rotated], ids=str)
 def test_zeros_stay_zeros_and_nonfinite_values_stay_nonfinite(path, wire):
     torch.manual_seed(0)
     x = torch.randn(512)

@@ -216,7 +216,7 @@ def test_a_narrow_wire_is_tried_only_across_hosts(layout):
     model = stock("FSDP2", Net())
     with hosts(*layout):
         found = compare(model, lambda: model(data()).backward(), policies=None)
-    assert [row.narrow for row in found.rows] == [False] * 3 + [True] * (layout == "ab")
+    assert [row.narrow for row in found.rows] == [False] * 3 + [True] * 3 * (layout == "ab")
 
 
 @ranks
@@ -258,6 +258,17 @@ def test_what_is_refused():
 def advice(*rows):
     trials = [Trial(policy, 1 / speed, speed, (low, 9), 0, 0) for policy, speed, low in rows]
     return Comparison((Trial(None, 1, 1, (1, 1), 0, 0), *trials))
+
+
+def test_a_lossier_wire_is_offered_only_if_it_is_clearly_quicker():
+    speeds = {"hadamard8": (3, 0.01), "hadamard4": (5, 0.1), "hadamard2": (5.01, 0.5)}
+    rows = [
+        Trial(ReducePolicy(wire=wire), 1 / speed, speed, (speed, speed), 0, error)
+        for wire, (speed, error) in reversed(speeds.items())
+    ]
+    text = str(Comparison((Trial(None, 1, 1, (1, 1), 0, 0), *rows)))
+    offered = [line for line in text.splitlines() if "shardsync.attach" in line]
+    assert [line.split("'")[1] for line in offered] == ["hadamard8", "hadamard4"]
 
 
 def test_the_advice():

@@ -179,7 +179,7 @@ def _dither(builder: Any, random: Any, half: Any) -> Any:
 
 
 def _rotated(builder: Any, x: Any) -> Any:
-    """In each stage, the first value of a pair becomes their sum, and the second their difference."""
+    """In each stage, a pair of values is replaced with their sum and their difference."""
     for apart in (1 << stage for stage in range(STAGES)):
         partners = builder.shuffle_vector(x, x, _WORDS([index ^ apart for index in range(BLOCK)]))
         signs = _WORDS([_SIGN if index & apart else 0 for index in range(BLOCK)])

@@ -68,10 +68,12 @@ def agree(axes: Iterable[Axis], description: Sequence[str]) -> None:
             f"shardsync: the ranks differ. {problem} Build the same model, with the same "
             "trainable parameters and the same ReducePolicy, on every rank."
         )
+    # Axes of unrelated meshes need not form a grid, so an axis's ranks may have heard different
+    # news since they met. The last axis has just met, and one that spans hosts has no doubt.
     answers = dict.fromkeys(hosts, spans)
-    if len(hosts) > 2:  # axes of unrelated meshes need not form a grid, so some ranks may not know
-        distinct = {axis.ranks: axis for axis in axes}
-        answers = {ranks: any(gather(axis, spans)) for ranks, axis in distinct.items()}
+    for axis in [*{axis.ranks: axis for axis in axes}.values()][:-1]:
+        if len(axis.hosts.rows) == 1:
+            answers[axis.ranks] = any(gather(axis, spans))
     for axis in axes:
         axis.model_spans_hosts |= answers[axis.ranks]
 

@@ -37,33 +37,37 @@ class Comparison:
     @property
     def best(self) -> ReducePolicy | None:
         """The quickest exact policy that is clearly quicker than stock, or None if none is."""
-        return self._quickest(narrow=False, rival=self.rows[0]).policy
+        return self._quickest_exact().policy
 
     def _differs(self, row: Trial) -> bool:
         """Whether an exact policy's error is more than rounding and stock's own noise explain."""
         return not row.narrow and not row.error <= ROUNDING + 2 * self.rows[0].error
 
-    def _quickest(self, narrow: bool, rival: Trial) -> Trial:
-        """The quickest narrow or exact row that clearly beats `rival`, or else `rival`."""
-        rows = [row for row in self.rows if row.narrow == narrow and not self._differs(row)]
-        clear = [
-            row
-            for row in rows
-            if row.interval[0] > rival.speed and row.speed >= WORTHWHILE * rival.speed
-        ]
-        return max(clear, key=lambda row: row.speed, default=rival)
+    def _quickest_exact(self) -> Trial:
+        """The quickest exact row that clearly beats stock's, or else stock's."""
+        rows = [row for row in self.rows if not row.narrow and not self._differs(row)]
+        clear = [row for row in rows if _clearly_beats(row, self.rows[0])]
+        return max(clear, key=lambda row: row.speed, default=self.rows[0])
+
+    def _narrow_offers(self, exact: Trial) -> list[Trial]:
+        """The narrow rows by rising error, if each clearly beats the offer before it."""
+        offers = [exact]
+        for row in sorted(self.rows, key=lambda row: (row.error, -row.speed)):
+            if row.narrow and _clearly_beats(row, offers[-1]):
+                offers.append(row)
+        return offers[1:]
 
     def __repr__(self) -> str:
         header = ("reduction", "step", "speed", "95% interval", "peak memory", "error")
         lines = table(header, [_cells(row) for row in self.rows])
-        exact = self._quickest(narrow=False, rival=self.rows[0])
-        narrow = self._quickest(narrow=True, rival=exact)
+        exact = self._quickest_exact()
         differing = any(map(self._differs, self.rows[1:]))
         if exact.policy is None and not differing:
             lines += ["Stock is as good here: no exact policy is clearly quicker."]
         elif exact.policy is not None:
             lines += [f"For {exact.speed:.2f} times stock's speed, use:", _line(exact.policy)]
-        if narrow.narrow and narrow.policy is not None:
+        for narrow in self._narrow_offers(exact):
+            assert narrow.policy is not None
             lines += [
                 f"Lossy, so a separate choice: a narrow wire gives {narrow.speed:.2f} times "
                 f"stock's speed, with an error of {narrow.error:.1e}. "
@@ -78,6 +82,10 @@ class Comparison:
                 "if FSDP2's ranks use different parameters."
             ]
         return "\n".join(lines)
+
+
+def _clearly_beats(row: Trial, rival: Trial) -> bool:
+    return row.interval[0] > rival.speed and row.speed >= WORTHWHILE * rival.speed
 
 
 def _cells(row: Trial) -> tuple[str, ...]:
