@@ -55,7 +55,7 @@ def encode(values: torch.Tensor, key: torch.Tensor, start: int, bits: int) -> to
     signs, dither = _signs_and_dither(seeds, half)
     largest = _largest(x)
     large, plain = largest >= ONE, (largest == 0) | (largest >= INFINITY)
-    y = _rotate(x.masked_fill(plain, 0).mul_(torch.where(large, 1 / RANGE, RANGE).float()) * signs)
+    y = _rotate(x.masked_fill(plain, 0).mul_(_factors(large, 1 / RANGE)) * signs)
     word = (_largest(y) + ROUND_UP) >> 16 & TOP
     top = (word << 16).view(torch.float32).masked_fill_(plain, 1)
     codes = y.mul_(torch.full_like(top, half) / top).add_(dither).add_(0.5).int()
@@ -77,7 +77,7 @@ def decode(cells: torch.Tensor, bits: int) -> torch.Tensor:
     code, word = torch.stack(codes, dim=2).view(-1, BLOCK), words.view(-1, 1)
     top = ((word & TOP) << 16).view(torch.float32)
     x = _rotate(code - dither).mul_(top * (1 / half / BLOCK))
-    x.mul_(torch.where(word < 0, RANGE, 1 / RANGE).float()).clamp_(-LARGEST, LARGEST).mul_(signs)
+    x.mul_(_factors(word < 0, RANGE)).clamp_(-LARGEST, LARGEST).mul_(signs)
     return x.masked_fill_(top == 0, 0).masked_fill_((top == 0) & (code != 0), torch.inf).view(-1)
 
 
@@ -86,6 +86,11 @@ def _signs_and_dither(seeds: torch.Tensor, half: float) -> tuple[torch.Tensor, t
     random = noise.draw(seeds.long(), 0, CELL).view(-1, BLOCK)
     signs = (random >> 23 << 31 | ONE).view(torch.float32)
     return signs, (random & MANTISSA | ONE).view(torch.float32).add_(half - 1.5)
+
+
+def _factors(large: torch.Tensor, factor: float) -> torch.Tensor:
+    """Give `factor` for each large block, and its reciprocal for the others."""
+    return torch.full_like(large, 1 / factor, dtype=torch.float32).masked_fill_(large, factor)
 
 
 def _seed_shifts(device: torch.device) -> torch.Tensor:

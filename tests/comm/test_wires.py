@@ -84,15 +84,15 @@ def test_a_nan_arrives_and_is_blamed_on_its_parameter_and_rank(how):
     assert [*shardsync.find_nonfinite(wrapped).values()] == [[2]]
 
 
-@pytest.mark.parametrize("accumulate", ["local", "host"])
-def test_accumulation_in_bf16_across_hosts(accumulate):
+@pytest.mark.parametrize(("accumulate", "in_host"), [("local", "float32"), ("host", "bfloat16")])
+def test_accumulation_in_bf16_across_hosts(accumulate, in_host):
     model, single = twins(Net())
     with hosts(*"aabb"):
         shard(model, reduce=ReducePolicy(wire="hadamard8", accumulate=accumulate), mp_policy=BF16)
         for step in range(3):
             model.set_requires_gradient_sync(step == 2)
             backward(model, single, step)
-    assert shardsync.explain(model).buckets[0].transfers[0].wire == "float32, then hadamard8"
+    assert shardsync.explain(model).buckets[0].transfers[0].wire == f"{in_host}, then hadamard8"
     assert_grads(model, single, 3e-2)
 
 

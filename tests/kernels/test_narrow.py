@@ -15,7 +15,7 @@ from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 from .helpers import buckets, round_trip, seeds
 
 EACH_WIRE = pytest.mark.parametrize("wire", NARROW_WIRES.values(), ids=str)
-# The interpreter is slow on a rotation. `test_rotated` has a quick comparison of bits for each.
+# The interpreter is slow on a rotation. `test_rotated` has quicker tests of the same.
 SLOW_IF_ROTATED = [
     pytest.param(wire, marks=[pytest.mark.slow] * wire.rotated, id=str(wire))
     for wire in NARROW_WIRES.values()
@@ -49,7 +49,7 @@ def test_every_kernel_gives_the_bits_of_torchs(path, wire, slots, world, seed):
         assert_same_bits(got, want)
 
 
-@EACH_WIRE
+@pytest.mark.parametrize("wire", SLOW_IF_ROTATED)
 def test_rounding_has_no_bias(path, wire):
     # Rounding to nearest would give every element the same error, which no mean can remove.
     x = torch.full((64, 128), 0.3337)
