@@ -128,6 +128,7 @@ def comparable(argument):
 
 
 def report(target, wires, tensors=9, world=4, names=None):
+    """`names` lists, for some of the wires, the only calls to compile."""
     launched, dispatched, results = [], [], {}
 
     def on_launch(digest, arguments):
@@ -147,7 +148,7 @@ def report(target, wires, tensors=9, world=4, names=None):
         kernel.add_pre_run_hook(lambda *args, **kwargs: dispatched.append(None))
     for wire in wires:
         steps = [calls(WIRES[wire], tensors, world, step) for step in range(3)]
-        for name in names or steps[0]:
+        for name in (names or {}).get(wire, steps[0]):
             plain = run(steps, name, shortcut=False)
             results[f"{name}/{wire}"] = {
                 **inspect(compiled(target, plain[0][0])),

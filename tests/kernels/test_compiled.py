@@ -14,10 +14,16 @@ pytestmark = pytest.mark.slow
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "stochastic": 16, "int8": 8, "int4": 4}
-ROTATED = {"hadamard8": 8, "hadamard4": 4, "hadamard2": 2}
-BITS |= ROTATED
+BITS |= {"hadamard8": 8, "hadamard4": 4, "hadamard2": 2}
 KERNELS = ["pack", "pack+watch", "pack+add", "reduce", "scattered", "unpack", "unpack parts"]
 KERNELS += ["relay", "relay scattered"]
+# A rotation takes long to compile, so each rotated wire is checked in two kernels, which between
+# them store a row and load one. Together they cover every kernel function.
+ROTATED_KERNELS = {
+    "hadamard8": ["relay", "unpack parts"],
+    "hadamard4": ["pack+watch", "scattered"],
+    "hadamard2": ["pack", "reduce"],
+}
 SOURCES = 4
 TENSOR_BITS = 32 + 16 + 16  # every kernel has a branch for each of fp32, bf16 and fp16
 
@@ -33,11 +39,16 @@ def compile_for(**arguments):
 
 @pytest.fixture(scope="module")
 def reports():
-    jobs = {target: {"target": target, "wires": list(BITS)} for target in TARGETS}
-    many = {"wires": ["bf16"], "names": ["pack", "reduce"]}
+    each = {"wires": list(BITS), "names": ROTATED_KERNELS}
+    jobs = {target: {"target": target, **each} for target in TARGETS}
+    many = {"wires": ["bf16"], "names": {"bf16": ["pack", "reduce"]}}
     jobs["many on sm_90"] = {"target": "sm_90", "tensors": 700, **many}
     jobs["many on gfx942"] = {"target": "gfx942", "tensors": 448, **many}
-    wide = {"wires": ["bf16", "int4"], "names": ["reduce"], "world": 512}
+    wide = {
+        "wires": ["bf16", "int4"],
+        "names": {"bf16": ["reduce"], "int4": ["reduce"]},
+        "world": 512,
+    }
     jobs["512 ranks"] = {"target": "sm_90", **wide}
     with ThreadPoolExecutor(2) as pool:
         return dict(zip(jobs, pool.map(lambda job: compile_for(**job), jobs.values())))
@@ -48,7 +59,7 @@ def wide_accesses(kernel, wire):
     per_thread = 32 if wire == "int4" else 16
     row, tensor = per_thread * BITS[wire] // 128, per_thread * TENSOR_BITS // 128
     # The loop over a matrix's later rows is not unrolled on a rotated wire.
-    sources = 2 if wire in ROTATED and "scattered" not in kernel else SOURCES
+    sources = 2 if wire in ROTATED_KERNELS and "scattered" not in kernel else SOURCES
     if kernel.startswith("pack"):
         return 2 * tensor, row  # contiguous and strided shards
     if kernel.startswith("relay"):
@@ -59,7 +70,7 @@ def wide_accesses(kernel, wire):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("wire", BITS)
 def test_machine_code(reports, target, wire):
-    for kernel in KERNELS:
+    for kernel in ROTATED_KERNELS.get(wire, KERNELS):
         found = reports[target][f"{kernel}/{wire}"]
         loads, stores = wide_accesses(kernel, wire)
         assert found["wide_loads"] >= loads and found["wide_stores"] >= stores, kernel
