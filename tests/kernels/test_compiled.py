@@ -50,6 +50,8 @@ def reports():
         "world": 512,
     }
     jobs["512 ranks"] = {"target": "sm_90", **wide}
+    peers = {"wires": ["hadamard8"], "names": {"hadamard8": ["relay scattered"]}, "world": 8}
+    jobs["8 peers"] = {"target": "sm_90", **peers}
     with ThreadPoolExecutor(2) as pool:
         return dict(zip(jobs, pool.map(lambda job: compile_for(**job), jobs.values())))
 
@@ -58,8 +60,8 @@ def wide_accesses(kernel, wire):
     """The 128-bit loads and stores in each thread, if the whole aligned path has them."""
     per_thread = 32 if wire == "int4" else 16
     row, tensor = per_thread * BITS[wire] // 128, per_thread * TENSOR_BITS // 128
-    # The loop over a matrix's later rows is not unrolled on a rotated wire.
-    sources = 2 if wire in ROTATED_KERNELS and "scattered" not in kernel else SOURCES
+    # The loop over the later rows is not unrolled on a rotated wire.
+    sources = 2 if wire in ROTATED_KERNELS else SOURCES
     if kernel.startswith("pack"):
         return 2 * tensor, row  # contiguous and strided shards
     if kernel.startswith("relay"):
@@ -83,7 +85,7 @@ def test_machine_code(reports, target, wire):
             assert found["native_bf16"] or wire != "bf16", kernel
 
 
-@pytest.mark.parametrize("job", ["many on sm_90", "many on gfx942", "512 ranks"])
+@pytest.mark.parametrize("job", ["many on sm_90", "many on gfx942", "512 ranks", "8 peers"])
 def test_hundreds_of_tensors_or_ranks_take_one_launch_of_one_variant(reports, job):
     for found in reports[job].values():
         assert (found["launches"], found["variants"], found["spilled"]) == (1, 1, 0)

@@ -125,14 +125,20 @@ def sum_rows(
     SOFT_BF16: tl.constexpr,
 ) -> tl.tensor:
     """The sum, in order, of a tile of `HEIGHT` by `size` matrices, divided exactly."""
-    # Unrolling keeps several rows' loads in flight at once. A rotation takes too many registers.
-    UNROLL: tl.constexpr = 1 if NARROW < 0 else min(max(HEIGHT - 1, 1), 7)
     total = load_row(rows[0], at, count, SIZE, NARROW, SOFT_BF16)
-    for i in tl.static_range(len(rows)):
-        if i > 0:
-            total += load_row(rows[i], at, count, SIZE, NARROW, SOFT_BF16)
-        for row in tl.range(1, HEIGHT, loop_unroll_factor=UNROLL):
-            total += load_row(rows[i], at + row * size, count, SIZE, NARROW, SOFT_BF16)
+    if NARROW < 0:  # one loop over all the rows, since unrolled rotations would spill registers
+        for row in tl.range(1, len(rows) * HEIGHT, loop_unroll_factor=1):
+            matrix = rows[0]
+            for i in tl.static_range(1, len(rows)):
+                matrix = tl.where(row >= i * HEIGHT, rows[i], matrix)
+            total += load_row(matrix, at + row % HEIGHT * size, count, SIZE, NARROW, SOFT_BF16)
+    else:
+        for i in tl.static_range(len(rows)):
+            if i > 0:
+                total += load_row(rows[i], at, count, SIZE, NARROW, SOFT_BF16)
+            # Unrolled, so that several rows' loads are in flight at once.
+            for row in tl.range(1, HEIGHT, loop_unroll_factor=min(max(HEIGHT - 1, 1), 7)):
+                total += load_row(rows[i], at + row * size, count, SIZE, NARROW, SOFT_BF16)
     if divisor != 1.0:
         total = tl.div_rn(total, tl.full(total.shape, divisor, tl.float32))
     return total
