@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# Each may import those before it. `_fsdp` and `_ddp` may not import each other either.
+FRONT_ENDS = ["_fsdp", "_ddp", "_all_reduce"]
+# Each may import those before it, except that no front end may import another.
 LAYERS = [
     "shardsync_kernels",
     "_torch",
     "_plan",
     "_comm",
     "_reduce",
-    "_fsdp",
-    "_ddp",
+    *FRONT_ENDS,
     "_tools",
     "_legacy",
     "_demo",
@@ -65,10 +65,8 @@ def faults(files):
         for other in (
             graph[module] if (own := layer(module)) not in ("__init__", "__main__") else ()
         ):
-            if layer(other) not in LAYERS[: LAYERS.index(own) + 1] or (own, layer(other)) == (
-                "_ddp",
-                "_fsdp",
-            ):
+            sideways = own != layer(other) and {own, layer(other)} <= set(FRONT_ENDS)
+            if sideways or layer(other) not in LAYERS[: LAYERS.index(own) + 1]:
                 found.append(f"{module} imports {other}")
         if own != "_torch":
             found += [f"{module} uses {name}" for name in private_names(text, own)]
@@ -111,6 +109,7 @@ def test_the_source():
     [
         ("_plan.axis", "from .._comm import streams", "imports shardsync._comm.streams"),
         ("_ddp.header", "from .._fsdp.root import RootState", "imports shardsync._fsdp.root"),
+        ("_all_reduce.api", "from .._ddp import header", "imports shardsync._ddp.header"),
         ("_ddp.header", "def f():\n from .rounds import Rounds", "a circle"),
         ("_ddp.header", "tensor._local_tensor", "uses _local_tensor"),
         ("_ddp.header", "getattr(tensor, '_version')", "uses _version"),

@@ -4,6 +4,7 @@ from ._cli import environment as _environment  # noqa: F401  (before anything im
 
 # isort: split
 from . import _legacy  # noqa: F401
+from ._all_reduce.api import all_reduce
 from ._ddp.api import register_comm_hook, replicate
 from ._ddp.ddp_hook import HookState, ddp_hook
 from ._fsdp.api import fully_shard
@@ -32,6 +33,7 @@ __all__ = [
     "Report",
     "Transfer",
     "Trial",
+    "all_reduce",
     "attach",
     "check_replicas",
     "clip_grad_norm_",

@@ -8,14 +8,16 @@ used again is never taken from this rank alone, but agreed on whenever a model a
   cannot be freed.
 - A channel has one owner. On gloo its process groups are destroyed when the owner is collected. On
   other backends they pass to the next owner.
+- What `all_reduce` keeps has no model to belong to. It is attached to the user's process group, and
+  ends when that has been destroyed and collected.
 """
 
 import itertools
 import os
 import secrets
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,8 @@ from .._plan.axis import Axis
 from .._torch import c10d
 from . import streams
 from .buffers import BufferPool
+
+_T = TypeVar("_T")
 
 
 class _Entry(NamedTuple):
@@ -37,6 +41,8 @@ class _Entry(NamedTuple):
 
 _pools: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, _Entry]]"
 _pools = weakref.WeakKeyDictionary()
+_attached: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Any]]"
+_attached = weakref.WeakKeyDictionary()
 _taken: set[int] = set()  # channels. The store remembers a destroyed group, so it stays taken
 _unused: set[int] = set()  # gloo's channels whose owner has gone, and whose groups are still open
 
@@ -61,6 +67,21 @@ def shared_pool(axes: Sequence[Axis]) -> BufferPool:
     kept = pool if streams.has_streams(device) else None
     by_device[device] = _Entry(weakref.ref(pool), min(proposals), kept)
     return pool
+
+
+def attached_to(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    make: Callable[[dist.ProcessGroup, torch.device], _T],
+) -> _T:
+    """The result of `make(group, device)`, which is called once. It must not refer to `group`.
+
+    A group is never collected while it can be used, so all its ranks call `make` at the same point.
+    """
+    made = _attached.get(group) or _attached.setdefault(group, {})
+    if (key := (make, device)) not in made:
+        made[key] = make(group, device)
+    return made[key]
 
 
 def claim_channel(owner: object, axes: Sequence[Axis]) -> str:

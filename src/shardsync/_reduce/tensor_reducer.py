@@ -1,4 +1,4 @@
-"""The mean over the ranks of a list of tensors, in place, for callers that have no parameters."""
+"""The sum or mean over the ranks of a list of tensors, in place, for callers without parameters."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,45 +6,43 @@ from typing import NamedTuple
 import torch
 
 from shardsync_kernels import Slot
-from shardsync_kernels.wire import CELL
 
 from .._comm.algorithms import Collective, Resources
-from .._comm.native import mean_in_place
+from .._comm.native import as_real, mean_in_place
 from .._plan.axis import Axis
 from .._plan.bucket import BucketSpec
+from .._plan.collective import plan_collective
 from .._plan.spec import GradSpec
+from .._torch import c10d
 from .._torch.autograd import profiled
 from .bucket import Bucket
-from .reduction import Reduction
+from .spans import Span, divide
 
 # A long list, or a large tensor, is sent in buckets of about this size, which bounds the buffers.
 BUCKET_BYTES = 32 * 2**20
 _KNOWN_LISTS = 1024  # the plans that are kept. All ranks drop the same one, which is the oldest
 
 
-class Span(NamedTuple):
-    """The elements from `start` to `stop` of the list's tensor number `number`."""
-
-    number: int
-    start: int
-    stop: int
-
-
 class Piece(NamedTuple):
-    """One bucket of a list, and in a result of `mean` what `watch=True` noted for each span."""
+    """One bucket of a list, and the way in which it is reduced."""
 
     bucket: Bucket
     spans: Sequence[Span]
-    # A single span needs no packing, if the backend or a collective can reduce it where it lies.
-    native: bool = False
-    collective: Collective | None = None
-    watch: torch.Tensor | None = None
+    average: bool = True
+    collective: Collective | None = None  # None if the backend reduces one span where it lies
+    in_place: bool = False  # the collective takes one span where it lies, with no packing
+    watch: torch.Tensor | None = None  # in a result of `mean`, what `watch=True` noted by span
+
+    @property
+    def native(self) -> bool:
+        return self.collective is None
 
 
 class TensorReducer:
-    """Averages lists of flat, contiguous tensors over `axis`. Each list has one dtype.
+    """Sums or averages lists of contiguous tensors over `axis`. Each list has one dtype.
 
-    Every rank must pass lists of the same sizes, in the same order. A list is planned once.
+    Every rank must pass lists of the same sizes, in the same order. `mean` keeps the plans of its
+    lists. A caller that keeps its own uses `plan`, and then `reduce` for each piece.
     """
 
     def __init__(self, axis: Axis, resources: Resources) -> None:
@@ -53,27 +51,43 @@ class TensorReducer:
 
     def could_block(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether `mean` might make the host wait, to connect peers or to load kernels."""
-        if _key(tensors) in self._plans:
-            return False
-        return not self._whole(tensors).native
+        return _key(tensors) not in self._plans and self._undivided(tensors) is None
 
     def mean(self, tensors: Sequence[torch.Tensor]) -> Sequence[Piece]:
-        """Overwrite each of `tensors` with its mean, on the current stream. Collective."""
-        pieces = self._plans.get(key := _key(tensors)) or self._plan(key, tensors)
+        """Overwrite the flat `tensors` with their means, on the current stream. Collective."""
         done = []
-        for piece in pieces:
+        for piece in self._plans.get(key := _key(tensors)) or self._remember(key, tensors):
             views = [_view(tensors[number], start, stop) for number, start, stop in piece.spans]
-            if piece.collective is not None:
-                piece.collective.finish_in_place(views[0])
-            elif not piece.native:
-                reduction = Reduction(piece.bucket, views)
-                reduction.run([], views)
-                piece = piece._replace(watch=reduction.watch)
-            elif self.axis.size > 1:
-                with profiled("send", self.axis.name):
-                    mean_in_place(views[0], self.axis)
-            done.append(piece)
+            watch = self.reduce(piece, views)
+            done.append(piece if watch is None else piece._replace(watch=watch))
         return done
+
+    def plan(self, dtype: torch.dtype, shapes: Sequence[torch.Size], average: bool) -> list[Piece]:
+        """Divide a list into buckets, and connect them. Collective, and may block the host."""
+        buckets = divide([shape.numel() for shape in shapes], BUCKET_BYTES // dtype.itemsize)
+        pieces = [Piece(self._bucket(dtype, shapes, spans), spans, average) for spans in buckets]
+        return [piece if self._is_native(piece) else self._connect(piece) for piece in pieces]
+
+    def reduce(self, piece: Piece, views: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """Overwrite `views`, one for each span, on the current stream. Collective.
+
+        The view of a whole tensor has its shape, and that of a part is flat. Returns what
+        `watch=True` has noted.
+        """
+        axis, collective, watch = self.axis, piece.collective, None
+        with profiled("bucket", "tensors"):
+            if collective is None:
+                if axis.size > 1:
+                    with profiled("send", axis.name):
+                        self._reduce_natively(views[0].view(-1), piece.average)
+            elif piece.in_place:
+                collective.finish_in_place(views[0])
+            else:
+                if self._resources.policy.watch:
+                    watch = torch.zeros(len(views), dtype=torch.uint8, device=axis.device)
+                packed = collective.pack(views, watch, skippable=True)
+                collective.finish(packed, packed.unpacked or views, [False] * len(views))
+        return watch
 
     def start_over(self) -> None:
         """Forget every list so far, and free the buffers that they needed. All ranks must do so."""
@@ -84,39 +98,57 @@ class TensorReducer:
         """Call it after a step's last `mean`, on the same stream."""
         self._resources.pool.end_step()
 
-    def _plan(self, key: tuple[object, ...], tensors: Sequence[torch.Tensor]) -> list[Piece]:
-        pieces = [self._whole(tensors)]
-        if not pieces[0].native:
-            dtype = tensors[0].dtype
-            pieces = [self._connect(self._piece(dtype, spans)) for spans in _divide(tensors)]
+    def _reduce_natively(self, flat: torch.Tensor, average: bool) -> None:
+        if average:
+            mean_in_place(flat, self.axis)
+        else:
+            c10d.all_reduce(self.axis.group, as_real(flat))
+
+    def _remember(self, key: tuple[object, ...], tensors: Sequence[torch.Tensor]) -> list[Piece]:
+        whole, shapes = self._undivided(tensors), [tensor.shape for tensor in tensors]
+        pieces = [whole] if whole else self.plan(tensors[0].dtype, shapes, average=True)
         if len(self._plans) >= _KNOWN_LISTS:
             del self._plans[next(iter(self._plans))]
         self._plans[key] = pieces
         return pieces
 
+    def _undivided(self, tensors: Sequence[torch.Tensor]) -> Piece | None:
+        """All of `tensors` as one piece, if the backend can reduce that without a buffer."""
+        spans = [Span(number, 0, tensor.numel()) for number, tensor in enumerate(tensors)]
+        shapes = [tensor.shape for tensor in tensors]
+        piece = Piece(self._bucket(tensors[0].dtype, shapes, spans), spans)
+        return piece if self._is_native(piece) else None
+
+    def _needs_packing(self, piece: Piece) -> bool:
+        return len(piece.spans) > 1 or self._resources.policy.watch
+
+    def _is_native(self, piece: Piece) -> bool:
+        if self._needs_packing(piece):
+            return False
+        return self.axis.size == 1 or piece.bucket.plan(piece.bucket.inputs).native
+
     def _connect(self, piece: Piece) -> Piece:
         bucket = piece.bucket
-        bucket.expect([bucket.inputs], BUCKET_BYTES + 2**20)
-        bucket.connect([bucket.inputs])
-        collective = bucket.collective(bucket.plan(bucket.inputs).data[0].collective)
-        single = len(piece.spans) == 1 and not self._resources.policy.watch
-        return piece._replace(
-            collective=collective if single and collective.works_in_place else None
-        )
+        plan = bucket.plan(bucket.inputs).data[0].collective
+        if not piece.average:  # a bucket's own plan divides by the number of ranks
+            plan = plan_collective(self._resources.policy, plan.request._replace(divisor=1))
+        collective = bucket.collective(plan)
+        collective.expect(BUCKET_BYTES + 2**20)
+        collective.reserve([self.axis])
+        collective.connect()
+        in_place = collective.works_in_place and not self._needs_packing(piece)
+        return piece._replace(collective=collective, in_place=in_place)
 
-    def _whole(self, tensors: Sequence[torch.Tensor]) -> Piece:
-        spans = [Span(number, 0, tensor.numel()) for number, tensor in enumerate(tensors)]
-        piece = self._piece(tensors[0].dtype, spans)
-        native = self.axis.size == 1 or piece.bucket.plan(piece.bucket.inputs).native
-        single = len(tensors) == 1 and not self._resources.policy.watch
-        return piece._replace(native=native and single)
-
-    def _piece(self, dtype: torch.dtype, spans: Sequence[Span]) -> Piece:
-        grads = [
-            GradSpec(Slot((stop - start,), None, "a bucket"), dtype) for _, start, stop in spans
-        ]
+    def _bucket(
+        self, dtype: torch.dtype, shapes: Sequence[torch.Size], spans: Sequence[Span]
+    ) -> Bucket:
+        grads = []
+        for number, start, stop in spans:
+            whole = stop - start == shapes[number].numel()
+            shape = tuple(shapes[number]) if whole else (stop - start,)
+            grads.append(GradSpec(Slot(shape, None, "a bucket"), dtype))
         spec = BucketSpec(self._resources.policy, grads, dtype, "all-reduce", self.axis)
-        return Piece(Bucket(spec, self._resources), spans)
+        return Bucket(spec, self._resources)
 
 
 def _key(tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
@@ -125,24 +157,3 @@ def _key(tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
 
 def _view(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     return tensor if stop - start == tensor.numel() else tensor[start:stop]
-
-
-def _divide(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
-    """Buckets of about equal size. A tensor is cut only between the cells of an integer wire."""
-    total = sum(tensor.numel() for tensor in tensors)
-    count = max(1, -(-total * tensors[0].itemsize // BUCKET_BYTES))
-    share = -(-total // count)
-    buckets: list[list[Span]] = [[]]
-    room = share
-    for number, tensor in enumerate(tensors):
-        start = 0
-        while True:
-            if room <= 0 and start < tensor.numel():
-                buckets.append([])
-                room = share
-            stop = min(tensor.numel(), start + -(-max(room, 0) // CELL) * CELL)
-            buckets[-1].append(Span(number, start, stop))
-            room, start = room - (stop - start), stop
-            if stop == tensor.numel():
-                break
-    return buckets

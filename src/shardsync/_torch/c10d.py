@@ -33,6 +33,9 @@ _INHERITED_CONFIG = (
 
 default_group = c10d._get_default_group
 default_store = c10d._get_default_store
+# In this context a write is as unseen by autograd as a collective's: it leaves a tensor's version
+# alone, and is allowed on leaves that require grad and on tensors from inference mode.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 # torch 2.13 renamed these three.
 all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _ALL_TO_ALL, _REDUCE_SCATTER = (
@@ -99,6 +102,16 @@ def broadcast(group: dist.ProcessGroup, tensors: Sequence[torch.Tensor], source:
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
     return [device.type for device in group._device_types]
+
+
+def main_device(group: dist.ProcessGroup) -> torch.device:
+    """The current accelerator if `group` has another backend than gloo for it, or else the CPU."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None or device.type not in device_types(group):
+        return torch.device("cpu")
+    if backend_name(group, device) == "gloo":
+        return torch.device("cpu")
+    return torch.device(device.type, torch.accelerator.current_device_index())
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:

@@ -1,0 +1,1 @@
+"""The front end for a user's own tensors: `shardsync.all_reduce`."""
