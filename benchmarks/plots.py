@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from shardsync._plan.policy import CHOICES
+
 
 def _figure(height: float, title: str, where: dict[str, Any]) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
@@ -26,15 +28,26 @@ def speedups(rows: list[dict[str, Any]], path: Path, where: dict[str, Any]) -> N
     figure.savefig(path)
 
 
-def losses(runs: dict[str, list[list[float]]], path: Path, where: dict[str, Any]) -> None:
-    figure, axes = _figure(4, "Training loss by wire format, three seeds", where)
-    for wire, seeds in runs.items():
-        window = min(20, len(seeds[0]))
-        smooth = torch.tensor(seeds).unfold(1, window, 1).mean(2)
-        steps = range(window, window + smooth.shape[1])
-        axes.plot(steps, smooth.mean(0), label=wire, linewidth=3 if wire == "exact" else 1)
-        if wire == "exact":
-            axes.fill_between(steps, *smooth.aminmax(dim=0), alpha=0.2, label="exact, all seeds")
-    axes.set(xlabel="step", ylabel="loss, mean of 20 steps")
-    axes.legend(frameon=False)
+def losses(
+    curves: dict[str, list[list[tuple[int, float]]]],
+    seconds: dict[str, float],
+    title: str,
+    path: Path,
+    where: dict[str, Any],
+) -> None:
+    """`curves` has each contender's (step, loss) for each seed, and `seconds` its time a step."""
+    figure, axes = _figure(4.5, title, where)
+    later = []
+    for name, seeds in curves.items():
+        steps, values = torch.tensor(seeds, dtype=torch.float64).unbind(2)
+        times, style = steps[0] * seconds[name], "-" if name in CHOICES["wire"] else "--"
+        (line,) = axes.plot(times, values.mean(0), style, marker=".", label=name)
+        axes.fill_between(times, *values.aminmax(dim=0), alpha=0.15, color=line.get_color())
+        later += values[:, 1:][values[:, 1:].isfinite()].tolist()
+    if later:  # the first steps' fall would squeeze the differences at the end out of sight
+        margin = 0.05 * (max(later) - min(later)) + 1e-3
+        axes.set_ylim(min(later) - margin, max(later) + 3 * margin)
+    axes.set_xlabel("seconds: steps, times the measured time of a step on the link")
+    axes.set_ylabel("held-out loss (the seeds' mean and range)")
+    axes.legend(frameon=False, ncols=2)
     figure.savefig(path)
