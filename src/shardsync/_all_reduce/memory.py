@@ -39,7 +39,8 @@ def dense_views(
 
     The spans of strided tensors are copied into one buffer, and written back at the end.
     """
-    views, staged = [], []
+    views: list[torch.Tensor] = []
+    staged = []  # the indices of the views that need a copy
     for number, start, stop in spans:
         tensor = tensors[number]
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():

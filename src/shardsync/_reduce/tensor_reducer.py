@@ -1,7 +1,7 @@
 """The sum or mean over the ranks of a list of tensors, in place, for callers without parameters."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,7 +86,8 @@ class TensorReducer:
                 if self._resources.policy.watch:
                     watch = torch.zeros(len(views), dtype=torch.uint8, device=axis.device)
                 packed = collective.pack(views, watch, skippable=True)
-                collective.finish(packed, packed.unpacked or views, [False] * len(views))
+                targets: Any = packed.unpacked or views  # the same, with their addresses looked up
+                collective.finish(packed, targets, [False] * len(views))
         return watch
 
     def start_over(self) -> None:
