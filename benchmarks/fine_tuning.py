@@ -16,9 +16,9 @@ from shardsync._plan.policy import CHOICES
 
 from . import pretrained
 
-LENGTH, BATCH = 64, 3  # the tokens in a sequence, and the sequences in a rank's batch
+LENGTH, BATCH = 64, 2  # the tokens in a sequence, and the sequences in a rank's batch
 HELD_OUT = 64  # sequences, at most
-LEARNING_RATE, WARM_UP, MAX_NORM = 3e-4, 20, 1.0
+LEARNING_RATE, WARM_UP, MAX_NORM = 1e-4, 20, 1.0
 POWER_SGD_RANK, POWER_SGD_START = 4, 2  # it starts as early as it can
 
 
