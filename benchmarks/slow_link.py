@@ -1,7 +1,7 @@
 """A small Llama's whole forward and backward, on two hosts joined by a slow link."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,8 @@ from .training import flat_gradients
 
 LLAMA = Config(width=256, hidden=768, layers=4)  # 3.5M parameters
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-INT8 = ReducePolicy(wire="int8")
+# How far each narrow wire's gradients may be from stock's, as a relative norm.
+TOLERANCES = {"int8": 3e-2, "int4": 0.5, "hadamard8": 1.5e-2, "hadamard4": 0.2, "hadamard2": 0.9}
 
 
 class Contender(NamedTuple):
@@ -36,22 +37,38 @@ def ddp(model: nn.Module, hook: Any = None) -> nn.Module:
     return wrapped
 
 
-def fsdp(model: Transformer, reduce: ReducePolicy | None, **options: Any) -> nn.Module:
-    mesh = init_device_mesh(model.head.weight.device.type, (dist.get_world_size(),))
-    return shard(model, mesh, reduce=reduce, mp_policy=BF16, **options)
+def fsdp(model: Transformer, reduce: ReducePolicy | None, hosts: int = 1) -> nn.Module:
+    """Shard `model` over all ranks, or with several `hosts` inside each of them, which is HSDP."""
+    world = dist.get_world_size()
+    shape = {"dp": world} if hosts == 1 else {"replicate": hosts, "shard": world // hosts}
+    device = model.head.weight.device.type
+    mesh = init_device_mesh(device, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    return shard(model, mesh, reduce=reduce, mp_policy=BF16)
 
 
+def ours(wrap: Callable[..., nn.Module], wires: Iterable[Any]) -> dict[str, Contender]:
+    """shardsync with the exact wire, and with each of `wires`."""
+    found = {"shardsync": Contender(functools.partial(wrap, reduce=ReducePolicy()))}
+    for wire in wires:
+        narrowed = functools.partial(wrap, reduce=ReducePolicy(wire=wire))
+        found[wire] = Contender(narrowed, TOLERANCES[wire])
+    return found
+
+
+hsdp = functools.partial(fsdp, hosts=2)
 CASES = {
     "DDP": {
         "stock": Contender(ddp),
         "fp16 hook": Contender(functools.partial(ddp, hook=fp16_compress_hook), 1e-3),
-        "shardsync": Contender(shardsync.replicate),
-        "int8": Contender(functools.partial(shardsync.replicate, reduce=INT8), 3e-2),
+        **ours(shardsync.replicate, TOLERANCES),
+    },
+    "HSDP, bf16": {
+        "stock": Contender(functools.partial(hsdp, reduce=None)),
+        **ours(hsdp, TOLERANCES),
     },
     "FSDP, bf16": {
         "stock": Contender(functools.partial(fsdp, reduce=None)),
-        "shardsync": Contender(functools.partial(fsdp, reduce=ReducePolicy())),
-        "int8": Contender(functools.partial(fsdp, reduce=INT8), 3e-2),
+        **ours(fsdp, ["hadamard8"]),
     },
 }
 
@@ -70,6 +87,8 @@ def job(cases: list[str], device: str, repeats: int) -> list[harness.Row]:
         return lambda: model(batch).backward()
 
     for case in cases:
+        if case.startswith("HSDP") and dist.get_world_size() == 2:
+            continue  # one rank a host has nothing to shard over
         contenders, gradients = {}, {}
         for name, (wrap, tolerance) in CASES[case].items():
             model = wrap(Transformer(LLAMA).to(device))
