@@ -26,39 +26,46 @@ from .peer_memory import PeerMemory, Unavailable, vote
 from .shared_memory import SharedMemory
 from .symmetric_memory import SymmetricMemory
 
-_PROBE, _END = -1, -2  # the tags of barriers that publish no message
+# Each barrier has a tag, by which ranks on the CPU check that they are at the same one. These are
+# for the barrier that tests new buffers, and the one that ends a step.
+_PROBE, _END = -1, -2
 _Shape = tuple[int, int]
 
 
 class DoubleBuffer:
-    """The two buffers of each rank of `axis`, and the order in which they are used."""
+    """One lane: two buffers on each rank of `axis`, which are used in turn."""
 
     def __init__(self, axis: Axis, memory: PeerMemory) -> None:
         self.axis, self._memory = axis, memory
-        self._buffers: list[list[torch.Tensor]] = []  # by turn, then by rank
+        self._buffers: list[list[torch.Tensor]] = []  # indexed by buffer (0 or 1), then by rank
         self._views: dict[Hashable, list[torch.Tensor]] = {}
         self._capacity, self._turn = 0, 0  # the bytes of each buffer, and the one to write next
         self._expected = 0  # the largest message that `expect` has announced
         self._process = os.getpid()
-        self._refused: tuple[float, str] = (math.inf, "")  # the least size that could not be had
+        # The smallest size that could not be mapped, and why. No size from there up is tried again.
+        self._refused: tuple[float, str] = (math.inf, "")
         self._device = torch.get_device_module(axis.device)
+        # Whether work is queued on streams, as on a GPU, and so must be ordered by events.
         self._queued = streams.has_streams(axis.device)
-        self._read: torch.Event | None = None  # after the last message was read
-        self._passed: torch.Event | None = None  # after the last barrier
-        self._eager = False  # this step has had a message outside a CUDA graph
+        self._read: torch.Event | None = None  # recorded after this rank read the last message
+        self._passed: torch.Event | None = None  # recorded after the last barrier
+        # Whether this step has sent a message outside a CUDA graph. A capture cannot begin then.
+        self._eager = False
 
     def expect(self, nbytes: int) -> None:
-        """Announce a message that may come later. All ranks must announce the same.
+        """Announce the size of a message that may come later. All ranks must announce the same.
 
-        Memory that can never be freed is then mapped at that size at once, and is not outgrown.
+        A GPU's peer memory cannot be freed, so growing it would waste the old buffers. `reserve`
+        therefore maps the largest announced size at once.
         """
         if not self._memory.frees:
             self._expected = max(self._expected, nbytes)
 
     def reserve(self, nbytes: int) -> None:
-        """Make room for messages of `nbytes`. If there is none, it is collective and blocks.
+        """Make sure that the buffers hold `nbytes`, or raise `Unavailable` on all ranks.
 
-        A peer may still be reading the old buffers. Its own mapping keeps them alive.
+        If they are too small, both are replaced, which is collective and blocks the host. A peer
+        may still be reading the old ones. Its own mapping keeps them alive.
         """
         if nbytes >= self._refused[0]:
             raise Unavailable(self._refused[1])
@@ -87,20 +94,24 @@ class DoubleBuffer:
         return rows.data_ptr() == self._buffers[self._turn][self.axis.rank].data_ptr()
 
     def publish(self, part: int, shape: _Shape, dtype: torch.dtype, tag: int) -> list[torch.Tensor]:
-        """Part number `part` of every rank's message, once all have written theirs."""
+        """Wait until every rank has written its message, and return a view into each one.
+
+        A message is a sequence of parts of `shape`, and the views show part number `part`.
+        """
         views, self._turn = self._view(part, shape, dtype), 1 - self._turn
         self._barrier(tag)
         return views
 
     def note_read(self) -> None:
+        """Record that this rank has queued its reads of the last message, for the next barrier."""
         if self._queued:
             self._read = self._device.current_stream().record_event()
 
     def end_step(self) -> None:
-        """On a GPU, leave both buffers free, and begin the next step with the first.
+        """On a GPU, wait until both buffers are free, and start the next step with the first.
 
-        Any step may be a graph's replay, on some ranks or on all. So steps with and without one
-        make the same barriers, and carry no turn and no event over to the next.
+        On any rank, the next step may be a CUDA graph's replay, which uses fixed buffers and cannot
+        wait for an earlier step's events. So every step ends in the same state.
         """
         if self._passed is not None:
             self._barrier(_END)
@@ -124,7 +135,7 @@ class DoubleBuffer:
         return self._views[key]
 
     def _map(self, nbytes: int) -> list[torch.Tensor]:
-        """New buffers, in which each rank has read a known value of every other's."""
+        """Map a new buffer on each rank, and test that all ranks can read each other's."""
         buffers = self._memory.map(nbytes)
         marks = [1 + rank % 255 for rank in range(self.axis.size)]
         buffers[self.axis.rank][-1:].fill_(marks[self.axis.rank])
@@ -139,7 +150,10 @@ class DoubleBuffer:
 
 
 class PeerTransport:
-    """A `Transport` whose sources are the peers' own buffers. `tag` stands for the collective."""
+    """A `Transport` that sends nothing: its results are views of the peers' own buffers.
+
+    `tag` is a hash of the collective's layout, by which ranks notice that they are out of step.
+    """
 
     def __init__(self, buffers: DoubleBuffer, pool: BufferPool, tag: int) -> None:
         self._buffers, self._pool, self._tag, self._axis = buffers, pool, tag, buffers.axis
@@ -169,7 +183,10 @@ class PeerTransport:
 
 
 class Peers:
-    """One axis's peer memory, or why it has none. Making it is collective, and blocks the host."""
+    """The lanes of one axis, or in `problem` the reason why it has no peer memory.
+
+    Making it is collective, and blocks the host.
+    """
 
     def __init__(self, axis: Axis) -> None:
         self.axis, self.problem = axis, ""
@@ -180,7 +197,10 @@ class Peers:
             self.problem = str(error)
 
     def lane(self, name: str) -> DoubleBuffer:
-        """Stages whose messages interleave, or that run on different streams, each have one."""
+        """The lane called `name`, which is made on first use.
+
+        Stages whose messages interleave, or that run on different streams, use different names.
+        """
         if self.problem:
             raise Unavailable(self.problem)
         if name not in self.lanes:
@@ -193,6 +213,7 @@ class Peers:
         return not self.problem and self._memory.broken
 
     def shrink(self) -> None:
+        """Drop all lanes if that frees their memory, as it does on the CPU."""
         if not self.problem and self._memory.frees:
             self.lanes.clear()
 

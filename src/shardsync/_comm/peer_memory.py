@@ -17,20 +17,29 @@ class Unavailable(RuntimeError):
 
 
 class PeerMemory(Protocol):
-    """Made for one axis. Making it, and both methods, are collective."""
+    """Memory that all ranks of one axis can read. Making it and both methods are collective."""
 
     frees: bool  # whether a buffer's memory is freed with the last tensor that refers to it
     broken: bool  # whether a barrier has failed, after which none can succeed
 
     def map(self, nbytes: int) -> list[torch.Tensor]:
-        """A new buffer of each rank's, as bytes. Blocks the host, and may raise `Unavailable`."""
+        """Allocate `nbytes` on every rank, and return all ranks' buffers as byte tensors.
+
+        It blocks the host, and may raise `Unavailable`.
+        """
 
     def barrier(self, tag: int) -> None:
-        """Let later work follow every rank's work so far. `tag` is meant to be equal on all."""
+        """Hold back later work until every rank has finished its work so far.
+
+        All ranks must pass the same `tag`. The CPU's barrier raises if they do not.
+        """
 
 
 def vote(axis: Axis, attempt: Callable[[], _T]) -> _T:
-    """What `attempt` gives, if it succeeds on every rank. Blocks the host."""
+    """Run `attempt` on every rank, and return its result. Blocks the host.
+
+    If it fails on any rank, all raise `Unavailable` with that rank's reason.
+    """
     result, problem = None, None
     try:
         result = attempt()

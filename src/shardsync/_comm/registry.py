@@ -43,7 +43,9 @@ _pools: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, _Entry]
 _pools = weakref.WeakKeyDictionary()
 _attached: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Any]]"
 _attached = weakref.WeakKeyDictionary()
-_taken: set[int] = set()  # channels. The store remembers a destroyed group, so it stays taken
+# The numbers of the channels in use. One whose groups were destroyed stays here, because the store
+# still has their keys, so their names cannot be used again.
+_taken: set[int] = set()
 _unused: set[int] = set()  # gloo's channels whose owner has gone, and whose groups are still open
 
 

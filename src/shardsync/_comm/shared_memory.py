@@ -80,7 +80,11 @@ class SharedMemory:
             )
 
     def _give_up(self, rank: int, error: BaseException) -> None:
-        """A barrier that was left half done cannot be repeated, so let the peers fail too."""
+        """Mark this memory as broken after a failed barrier, and close the sockets.
+
+        A barrier that was left half done cannot be repeated. Closing makes the peers fail at once
+        too.
+        """
         if isinstance(error, TimeoutError):
             what = f"timed out after {self._timeout():g} s waiting for rank {rank}"
         elif isinstance(error, OSError):
@@ -161,7 +165,8 @@ def _segment(nbytes: int) -> Iterator[int]:
     file = os.memfd_create("shardsync")
     try:
         os.fchmod(file, 0o600)
-        os.posix_fallocate(file, 0, nbytes)  # or a page that cannot be had would be a SIGBUS later
+        # Allocate now. Otherwise a lack of memory would kill the process later, with SIGBUS.
+        os.posix_fallocate(file, 0, nbytes)
         yield file
     finally:
         os.close(file)
