@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 NAMES = [
-    "kernels", "reduction", "training", "slow_link", "accumulation",
-    "host", "clipping", "wires", "convergence", "links",
-    "pretrained",  # last, since it downloads a model and so is the one that fails without a network
+    "kernels", "reduction", "all_reduce", "training", "slow_link", "accumulation",
+    "host", "clipping", "links",
+    "pretrained", "wires", "convergence",  # last, since they download models and so need a network
 ]  # fmt: skip
 
 if __name__ == "__main__":

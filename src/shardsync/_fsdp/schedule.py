@@ -229,6 +229,7 @@ def _warn_if_narrow(policy: ReducePolicy) -> None:
         warnings.warn(
             f"wire={policy.wire!r} narrows only shardsync's own messages. Whatever the hook from "
             "set_all_reduce_hook sends is not narrowed. To narrow the all-reduce between replicas, "
-            "shard over a two-dimensional mesh (HSDP) in place of the hook.",
+            "call shardsync.all_reduce in the hook, or shard over a two-dimensional mesh (HSDP) in "
+            "place of the hook.",
             stacklevel=1,
         )
