@@ -42,7 +42,7 @@ def loss_of(model: nn.Module, rank: int, step: int, device: str) -> torch.Tensor
 
 
 def train(
-    mesh: DeviceMesh, wire: str = "int8", rounds: int = ROUNDS
+    mesh: DeviceMesh, wire: str = "hadamard8", rounds: int = ROUNDS
 ) -> tuple[nn.Module, list[float]]:
     """Train on a mesh of islands by shards. Returns the model, and this rank's loss by round."""
     device, policy = mesh.device_type, shardsync.ReducePolicy(wire=wire)
