@@ -6,6 +6,7 @@ gradients, and its sum is written straight to the targets. On two ranks that sav
 the memory traffic, which is what limits a CPU. The bits are those of `Collective`'s usual way.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -46,40 +47,42 @@ class OwnPart:
     ) -> None:
         """Reduce the packed `row`. `tensors` are its source, if their own part was left out."""
         layout, wire, kernels, rank = self._layout, self._wire, self._kernels, self._rank
-        sockets = transport if isinstance(transport, GroupTransport) else None
-        with profiled("send", self._axis.name):
-            if sockets is not None:
-                parts: Sequence[torch.Tensor] = row.view(self._axis.size, 1, -1).unbind()
-                sources, out = sockets.swap_parts(parts), parts[rank]
-            else:
-                sources = transport.exchange(row)
-                out = transport.allocate((1, len(self.columns)), wire.dtype)
-        with profiled("relay"):
+
+        def add(sources: Sequence[torch.Tensor], out: torch.Tensor) -> None:
             if tensors is None:
-                kernels.relay(sources, wire, out, wire, divisor=divisor)
-            else:
-                others = [*sources[:rank], *sources[rank + 1 :]]
+                self._relay(sources, out, divisor)
+                return
+            others = [*sources[:rank], *sources[rank + 1 :]]
+            with profiled("relay"):
                 kernels.reduce_part(
                     layout, tensors, others, wire, out, wire, targets, accumulate,
                     part=rank, divisor=divisor,
                 )  # fmt: skip
-        with profiled("send", self._axis.name):
-            if sockets is not None:
-                sockets.share_part(parts, sources)
-            else:
+
+        if isinstance(transport, GroupTransport):
+            parts: Sequence[torch.Tensor] = row.view(self._axis.size, 1, -1).unbind()
+            transport.reduce_parts(parts, functools.partial(add, out=parts[rank]))
+            used: Sequence[torch.Tensor] = [row]
+        else:
+            with profiled("send", self._axis.name):
+                sources = transport.exchange(row)
+                out = transport.allocate((1, len(self.columns)), wire.dtype)
+            add(sources, out)
+            with profiled("send", self._axis.name):
                 transport.release(sources)
-                parts = transport.gather(out)
+                parts = used = transport.gather(out)
         with profiled("unpack"):
             skip = None if tensors is None else self.columns
             kernels.unpack(layout, parts, wire, targets, accumulate, skip=skip)
-        transport.release(parts if sockets is None else [row])
+        transport.release(used)
 
     def in_place(self, sockets: GroupTransport, flat: torch.Tensor, divisor: float) -> None:
         """Reduce the one tensor of the plan where it lies, with no packing at all."""
-        parts, wire = flat.view(1, -1).tensor_split(self._axis.size, dim=1), self._wire
-        with profiled("send", self._axis.name):
-            sources = sockets.swap_parts(parts)
+        parts = flat.view(1, -1).tensor_split(self._axis.size, dim=1)
+        sockets.reduce_parts(
+            parts, lambda sources: self._relay(sources, parts[self._rank], divisor)
+        )
+
+    def _relay(self, sources: Sequence[torch.Tensor], out: torch.Tensor, divisor: float) -> None:
         with profiled("relay"):
-            self._kernels.relay(sources, wire, parts[self._rank], wire, divisor=divisor)
-        with profiled("send", self._axis.name):
-            sockets.share_part(parts, sources)
+            self._kernels.relay(sources, self._wire, out, self._wire, divisor=divisor)

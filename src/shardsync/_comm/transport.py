@@ -1,7 +1,7 @@
 """Transports: what carries a bucket's rows along one axis, and owns their buffers."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,10 +10,11 @@ import torch.distributed as dist
 from .._plan import topology
 from .._plan.axis import Axis
 from .._torch import c10d
+from .._torch.autograd import profiled
 from .buffers import BufferPool
 from .native import as_real
 
-_TAG = 0x5353  # apart from the user's own sends on the same group
+_TAG, _SUM_TAG = 0x5353, 0x5354  # apart from the user's own sends on the same group
 _LONG_ROW = 64 * 1024  # bytes that take longer on a link than a call for each peer takes
 _connected: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
@@ -94,21 +95,33 @@ class GroupTransport:
         self.release([rows])
         return [gathered]
 
-    def swap_parts(self, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """As `exchange`, but this rank's own part is not copied, and `parts` stay the caller's.
+    def reduce_parts(
+        self, parts: Sequence[torch.Tensor], add: Callable[[Sequence[torch.Tensor]], None]
+    ) -> None:
+        """An all-reduce on gloo that overwrites `parts`, of which there is one for each rank.
 
-        The parts may differ in size, as long as all ranks cut them alike.
+        `add` gets every rank's copy of this rank's part, and must write their sum to that part. The
+        parts may differ in size, as long as all ranks cut them alike.
         """
-        rank, own = self._axis.rank, parts[self._axis.rank]
-        received = self.allocate((self._axis.size - 1, own.numel()), own.dtype).split(1)
-        sources = [*received[:rank], own, *received[rank:]]
-        self._send_and_receive(parts, sources)
-        return sources
-
-    def share_part(self, parts: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        """Overwrite each of `parts` with its owner's, and release what `swap_parts` gave."""
-        self.release([sources[self._axis.rank - 1]])  # the others' all lie in one buffer
-        self._send_and_receive([parts[self._axis.rank]] * len(parts), parts)
+        axis, group, own = self._axis, self._axis.group, parts[self._axis.rank]
+        peers = [(axis.rank + step) % axis.size for step in range(1, axis.size)]
+        received = self.allocate((axis.size - 1, own.numel()), own.dtype)
+        sources = list(received.split(1))
+        sources.insert(axis.rank, own)
+        with profiled("send", axis.name):
+            # gloo sends nothing before the receiver has announced that it is ready, so all receives
+            # come first. A sum arrives where its term was sent from, which its owner has by then.
+            terms = [group.recv([as_real(sources[peer])], peer, _TAG) for peer in peers]
+            sums = [group.recv([as_real(parts[peer])], peer, _SUM_TAG) for peer in peers]
+            sent = [group.send([as_real(parts[peer])], peer, _TAG) for peer in peers]
+            for work in terms:
+                work.wait()
+        add(sources)
+        with profiled("send", axis.name):
+            sent += [group.send([as_real(own)], peer, _SUM_TAG) for peer in peers]
+            for work in (*sums, *sent):
+                work.wait()
+        self.release([received])
 
     def _would_take_turns(self, send: torch.Tensor) -> bool:
         """Whether gloo's all-to-all would use a link between hosts in one direction at a time.
