@@ -1,7 +1,7 @@
 """One round of a replicated model: gradients arrive, and buckets fill and leave in order."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -115,7 +115,7 @@ class BackwardState:
 
     def send_rest(self, header: Header, may_block: bool) -> None:
         """Issue the buckets that have not left, with `header`."""
-        self._sparse = [self._take(param) for (param,), _ in self.buckets.sparse]
+        self._sparse = self._take([param for (param,), _ in self.buckets.sparse])
         for each in self.buckets.dense[len(self._works) :]:
             self._send(each, header, may_block)
 
@@ -162,21 +162,23 @@ class BackwardState:
                 found += [(param, result) for param, result, present in triples if present]
         return found
 
-    def _take(self, param: ReplicatedParam) -> torch.Tensor | None:
-        """Take `param`'s gradient out of `.grad` to send it. None means that zeros are sent."""
+    def _take(self, params: Sequence[ReplicatedParam]) -> list[torch.Tensor | None]:
+        """Take gradients out of `.grad` to send them. None means that zeros are sent."""
         if self.withholds:
-            return None
-        if (gradient := self._hooks.take(param.index)) is not None:
-            self.taken[param.index] = gradient if self.create_graph else None
-        elif param.index in self._hooked_by_user:
-            raise RuntimeError(
-                f"a post-accumulate-grad hook removed the gradient of {param.name} before it was "
-                "reduced. To step during backward, use shardsync.step_in_backward."
-            )
-        return gradient
+            return [None] * len(params)
+        gradients = self._hooks.take([param.index for param in params])
+        for param, gradient in zip(params, gradients):
+            if gradient is not None:
+                self.taken[param.index] = gradient if self.create_graph else None
+            elif param.index in self._hooked_by_user:
+                raise RuntimeError(
+                    f"a post-accumulate-grad hook removed the gradient of {param.name} before it "
+                    "was reduced. To step during backward, use shardsync.step_in_backward."
+                )
+        return gradients
 
     def _send(self, each: ParamBucket, header: Header, may_block: bool) -> None:
-        gradients = [self._take(param) for param in each.params]
+        gradients = self._take(each.params)
         present = [param.index in self.taken for param in each.params or self.buckets.params]
         hook = self._call_hook(len(self._works), each) if each.params else None
         work = Work(

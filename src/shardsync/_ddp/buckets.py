@@ -13,6 +13,8 @@ from .._reduce.bucket import Bucket
 from .header import Header
 from .param import ReplicatedParam
 
+SMALL_TENSOR = 32 * 1024  # bytes
+
 
 class ParamBucket(NamedTuple):
     """A bucket, and the parameters whose gradients fill it."""
@@ -65,14 +67,18 @@ class Buckets:
             each.expect([each.inputs], int(largest) + 2**20)
         for _, each in self.dense:
             each.connect([each.inputs])
-        # Whether the whole model would fit in one bucket, and nothing leaves the host. The model is
-        # then split only so that the buffers stay small, and sending early would gain nothing.
-        self.small_and_local = sum(param.nbytes for param in params) <= limit and all(
+        local = all(
             choice.name == "peer"
             for _, each in self.dense
             for stage in each.plan(each.inputs).data
             for choice in each.collective(stage.collective).choices
         )
+        total = sum(param.nbytes for param in params)
+        # Whether a thread that sends during backward would cost more than it hides. A model that
+        # fits in one bucket is split only so that the buffers stay small, and DDP would send nearly
+        # all of it at the end too. The thread then gains nothing if no message leaves the host, or
+        # if the tensors are so small that backward is mostly Python, and contends for the GIL.
+        self.too_small_to_overlap = total <= limit and (local or total < len(params) * SMALL_TENSOR)
 
     def keep_agreed_specs(self) -> None:
         """Store what the ranks have agreed about each gradient, so that new buckets keep it."""

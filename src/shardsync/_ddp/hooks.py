@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -68,18 +68,20 @@ class ParamHooks:
         parameters = self._registry.parameters
         self.unreduced -= {index for index in self.unreduced if parameters[index].grad is None}
 
-    def take(self, index: int) -> torch.Tensor | None:
-        """Take a gradient out of `.grad` for sending, so that autograd cannot add to it meanwhile.
+    def take(self, indices: Iterable[int]) -> list[torch.Tensor | None]:
+        """Take gradients out of `.grad` for sending, so that autograd cannot add to them meanwhile.
 
         A `.grad` that is left from an earlier round is first turned back into a partial sum.
         """
-        info = self._registry.infos[index]
-        if index in self.unreduced:
-            self.unreduced.remove(index)
-        else:
-            _to_partial_sum(info, None, marked=True)
-        gradient, info.parameter.grad = info.parameter.grad, None
-        return gradient
+        parameters, unreduced, taken = self._registry.parameters, self.unreduced, []
+        for index in indices:
+            if index in unreduced:
+                unreduced.remove(index)
+            else:
+                _to_partial_sum(self._registry.infos[index], None, marked=True)
+            taken.append(parameters[index].grad)
+            parameters[index].grad = None
+        return taken
 
     def expect_direct_writes(self) -> None:
         """Treat every trainable parameter as if autograd had begun to add to its `.grad`."""

@@ -90,10 +90,11 @@ class Rounds:
         # New buckets wait for the end of backward. Their first use uploads tables, loads kernels
         # and connects peers, and each of those blocks the host.
         early &= planner.ordered and not (create_graph or withholds)
-        # A small model on one host's CPUs waits too. There is no network time to hide, and the
-        # sending thread would only compete with backward for the GIL.
+        # On the CPU a small model waits too, since a sending thread would cost more than it hides.
         early &= not (
-            planner.buckets.small_and_local and self.stream.threaded and not self._writer.stepper
+            planner.buckets.too_small_to_overlap
+            and self.stream.threaded
+            and not self._writer.stepper
         )
         return self._state(self._expected if early else None, withholds, create_graph)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
@@ -13,7 +14,7 @@ from .._plan.axis import Axis
 from .._reduce import flags
 from .._reduce.reduction import Reduction
 from .._torch import capture
-from .._torch.tensors import local_of
+from .._torch.tensors import local_of, owns_memory
 from .buckets import ParamBucket
 from .comm_hook import views_of
 from .header import Header
@@ -55,22 +56,29 @@ class Work:
         self.params, bucket = of
         self._stream, self._hooked = stream, None
         self._read: list[Callable[[], torch.Tensor | None]] = []
-        pairs = list(zip(self.params, [None] * len(gradients) if keep_inputs else gradients))
-        if hook is None:
-            self._results = [param.destination(gradient) for param, gradient in pairs]
+        # Each parameter's result, and any older memory that it must be copied into.
+        self._results: list[torch.Tensor]
+        self._lasting: Sequence[torch.Tensor | None] = ()
+        in_place = hook is None and not keep_inputs and _all_in_place(of, gradients)
+        if in_place:
+            targets = self._results = cast(list[torch.Tensor], list(gradients))
         else:
-            size, spec = sum(param.shape.numel() for param in self.params), bucket.spec
-            flat = torch.empty(size, dtype=spec.reduce_dtype, device=spec.axis.device)
-            self._results = views_of(flat, self.params)
-        self._lasting = [
-            None if gradient is result else param.lasting_memory(gradient)
-            for (param, gradient), result in zip(pairs, self._results)
-        ]
-        targets = [param.spec.ordered(result) for param, result in zip(self.params, self._results)]
+            pairs = list(zip(self.params, [None] * len(gradients) if keep_inputs else gradients))
+            if hook is None:
+                self._results = [param.destination(gradient) for param, gradient in pairs]
+            else:
+                size, spec = sum(param.shape.numel() for param in self.params), bucket.spec
+                flat = torch.empty(size, dtype=spec.reduce_dtype, device=spec.axis.device)
+                self._results = views_of(flat, self.params)
+            self._lasting = [
+                None if gradient is result else param.lasting_memory(gradient)
+                for (param, gradient), result in zip(pairs, self._results)
+            ]
+            targets = [p.spec.ordered(result) for p, result in zip(self.params, self._results)]
         if not bucket.agreed:
             stream.wait()  # the stream's jobs use the process groups that `agree` needs
             bucket.agree(gradients, [data_axis])
-        self.reduction = Reduction(bucket, gradients)
+        self.reduction = Reduction(bucket, gradients, ready=in_place)
         stream.record_stream(t for t, r in zip(self.reduction.tensors, self._results) if t is not r)
         job = functools.partial(self.reduction.run, [present, header], targets)
         self._future = stream.submit(job, may_block or hook is not None)
@@ -88,8 +96,10 @@ class Work:
         if self._hooked is not None:
             reduced = views_of(self._hooked(), self.params)
             self._results = [p.destination(None).copy_(r) for p, r in zip(self.params, reduced)]
+        if not (in_place and self._lasting):
+            return self._results
         pairs = zip(self._lasting, self._results)
-        return [new if old is None or not in_place else old.copy_(new) for old, new in pairs]
+        return [new if old is None else old.copy_(new) for old, new in pairs]
 
     def header(self) -> Header:
         """This bucket's header, combined over all ranks. Synchronises the host.
@@ -114,6 +124,18 @@ class Work:
         if present is None or header is None:
             return None
         return flags.decode(present), Header(*flags.decode(header))
+
+
+def _all_in_place(of: ParamBucket, gradients: Sequence[torch.Tensor | None]) -> bool:
+    """Whether every gradient can be packed as it is, and then be overwritten with its mean.
+
+    That is the usual case. Asking once for the bucket spares many calls for each parameter.
+    """
+    return (
+        not any([spec.placed or spec.order for spec in of.bucket.spec.grads])
+        and all(map(owns_memory, gradients))
+        and all(map(torch.Tensor.is_contiguous, gradients))  # type: ignore[arg-type]
+    )
 
 
 def reduce_sparse(

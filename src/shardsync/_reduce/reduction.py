@@ -36,10 +36,13 @@ class Reduction:
     """Takes `gradients` through the stages of `bucket`'s plan. A missing one counts as zeros.
 
     Make it on the stream that produced them. Then `pack`, `reduce_data` and `reduce_rest` may each
-    run on a later stream. Hold it for as long as any of those may still be at work.
+    run on a later stream. Hold it for as long as any of those may still be at work. `ready`
+    says that the caller has found all gradients to be plain tensors that need no resolving.
     """
 
-    def __init__(self, bucket: Bucket, gradients: Sequence[torch.Tensor | None]) -> None:
+    def __init__(
+        self, bucket: Bucket, gradients: Sequence[torch.Tensor | None], ready: bool = False
+    ) -> None:
         self.bucket, self.progress = bucket, _FILLING
         self.tensors = list(gradients)  # plain and local, and from `pack` on followed by the flags
         self.watch: torch.Tensor | None = None  # for each tensor: this rank's held an inf or NaN
@@ -51,7 +54,7 @@ class Reduction:
         self._packed: list[Packed] = []  # one for each collective of the DP stage
         self._host_sums: Sequence[torch.Tensor] = ()
         with profiled("resolve"):
-            if unready := local.unready(bucket.spec.grads, self.tensors):
+            if not ready and (unready := local.unready(bucket.spec.grads, self.tensors)):
                 self._resolve(unready)
 
     def pack(

@@ -26,12 +26,13 @@ Future = torch._C.Future  # the base of `torch.futures.Future`, and what collect
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _RUN_BACKWARD = inspect.unwrap(_engine_run_backward).__code__
+_graph_task = torch._C._current_graph_task_id  # -1 outside a backward
 _NOTHING = contextlib.nullcontext()
 
 
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def in_compiled_autograd() -> bool:
@@ -151,7 +152,9 @@ class BackwardPass:
         """Whether the last backward that called `enter` raised before `on_end` had returned."""
         if self._callback is None:
             return False
-        return self._callback() is None or not (in_backward() or _backward_on_another_thread())
+        return self._callback() is None or not (
+            _graph_task() != -1 or _backward_on_another_thread()
+        )
 
     @property
     def running(self) -> bool:

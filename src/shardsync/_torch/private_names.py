@@ -17,7 +17,7 @@ from torch.nn.utils import stateless
 NEEDED: list[tuple[object, str]] = [
     (torch, "_assert_async"),
     (torch._C, "_current_graph_task_id _get_dispatch_mode _TorchDispatchModeKey"),
-    (torch._C, "_storage_Use_Count"),
+    (torch._C, "_storage_Use_Count _storage_address"),
     (torch._C._dynamo.eval_frame, "set_code_exec_strategy"),
     (torch.autograd.profiler, "_is_profiler_enabled"),
     (torch.autograd.Variable, "_execution_engine"),

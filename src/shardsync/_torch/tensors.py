@@ -17,6 +17,7 @@ _FAKE = (
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 stored_values = torch.Tensor._values  # of a sparse tensor that need not be coalesced
+_storage, _users = torch._C._storage_address, torch._C._storage_Use_Count
 root_mesh = DeviceMesh._get_root_mesh
 
 
@@ -73,8 +74,8 @@ def owns_memory(tensor: torch.Tensor | None) -> bool:
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr())
-        # The storage's Python object counts as a user too.
-        and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+        # A storage's Python object counts as a user too. It is slow to make, and seldom exists.
+        and (_users(_storage(tensor)) == 1 or _users(tensor.untyped_storage()._cdata) <= 2)
     )
 
 
