@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardsync
 from shardsync import ReducePolicy
@@ -41,13 +42,18 @@ def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, message
     model = Handover(*(torch.zeros(3 + index % 5) for index in range(tensors))).to(device)
     gradients = [data(shape=p.shape).to(device) for p in model.parameters()]
     policy = ReducePolicy("exchange", kernels="triton", wire=wire, transport="group")
+
+    def send(group, rows, peer, tag, stock=dist.ProcessGroup.send):
+        made.extend(["message"] * (peer == (group.rank() + 1) % 4))  # count one peer's
+        return stock(group, rows, peer, tag)
+
     with (
         mock.patch.object(triton_ops.packing, "pack_kernel", Recorder("pack")),
         mock.patch.object(triton_ops.reducing, "reduce_kernel", Recorder("reduce")),
         mock.patch.object(triton_ops.reducing, "relay_kernel", Recorder("relay")),
         mock.patch.object(collective, "ONE_SHOT_BYTES", 0),
         mock.patch.object(c10d, "all_to_all", lambda *args: made.append("message")),
-        mock.patch.object(c10d, "send_and_receive", lambda *args: made.append("message")),
+        mock.patch.object(dist.ProcessGroup, "send", send),
         mock.patch.object(c10d, "all_gather", lambda *args, **kwargs: made.append("message")),
         mock.patch.object(flags, "decode", lambda summed: [False] * len(summed.tolist())),
     ):

@@ -2,16 +2,20 @@
 
 import copy
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict
+from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 import shardsync
 from shardsync import ReducePolicy
+from shardsync._comm.buffers import BufferPool
+from shardsync._fsdp import planner
 from tests.support.oracle import (
     BF16,
     Experts,
@@ -197,3 +201,26 @@ def test_checkpoints_load_with_and_without_shardsync(saver):
         assert torch.equal(
             *(whole(o.state[p]["exp_avg"]) for o, p in ((saved[1], a), (loaded[1], b)))
         )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("transport", ["auto", "group"])
+def test_a_group_far_larger_than_the_rest_leaves_no_buffers_behind(transport):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4096))
+
+    model, single = build(), build()
+    with mock.patch.object(planner, "OUTSIZED_ELEMENTS", 1000):
+        for module in (*model, model):
+            shardsync.fully_shard(module, mesh=mesh(dp=2), reduce=ReducePolicy(transport=transport))
+        pool = BufferPool(torch.device("cpu"))
+        with mock.patch.object(planner, "shared_pool", lambda _: pool):
+            for step in range(2):
+                model(data(step=step, shape=(2, 8))).square().mean().backward()
+                for rank in range(2):
+                    (single(data(rank, step, shape=(2, 8))).square().mean() / 2).backward()
+    assert_grads(model, single)
+    lanes = [lane for peers in pool.peers.values() for lane in peers.lanes.values()]
+    kept = [lane._capacity for lane in lanes] + [storage.nbytes() for storage in pool.free]
+    assert 0 < max(kept) < 1000

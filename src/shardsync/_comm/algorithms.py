@@ -59,6 +59,8 @@ class Collective:
     def __init__(self, plan: CollectivePlan, resources: Resources) -> None:
         self.plan, self._resources, self._kernels = plan, resources, resources.kernels
         self.choices = plan_transports(resources.policy, plan)  # until `reserve` knows better
+        if resources.pool.transient and self.choices[0].name == "peer":
+            self.choices[0] = Choice("group", "so large a bucket would tie up peer memory")
         is_native = plan.choice.name == "native"
         self.native = Native(plan.request.axis, resources.pool) if is_native else None
         self._groups = [GroupTransport(hop.axis, resources.pool) for hop in plan.hops]

@@ -17,8 +17,9 @@ class BufferPool:
     The pool also owns the peer memory of its users, and all of it is freed with the pool.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._keeps = device, not streams.has_streams(device)
+    def __init__(self, device: torch.device, transient: bool = False) -> None:
+        self.transient = transient  # it keeps no buffer, and its users ask for no peer memory
+        self.device, self._keeps = device, not (transient or streams.has_streams(device))
         self.free: list[torch.UntypedStorage] = []  # from small to large
         self.peers: dict[Hashable, Any] = {}  # a `peer.Peers` for each axis that has asked for one
 

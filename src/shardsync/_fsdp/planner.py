@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import statistics
 from collections.abc import Sequence
 
 from shardsync_kernels import Slot
@@ -9,6 +11,7 @@ from shardsync_kernels import Slot
 from .._comm.algorithms import Resources
 from .._comm.buffers import BufferPool
 from .._comm.registry import shared_pool
+from .._comm.streams import has_streams
 from .._plan import marks
 from .._plan.agreement import agree, check_host_accumulation, check_neighbours
 from .._plan.axis import Axis, ModelAxes, axis_name
@@ -21,6 +24,9 @@ from .._torch.fsdp_param import ShardedParam
 from .host_sums import HEADER_FLAGS
 from .precision import Precision
 from .root import RootState
+
+# A group is outsized if it has more elements than this, and this many times the median group's.
+OUTSIZED_ELEMENTS, OUTSIZED_RATIO = 4 * 2**20, 4
 
 
 class Planner:
@@ -38,6 +44,7 @@ class Planner:
         self.agreed_on: list[str] | None = None
         self.pool: BufferPool | None = None  # set when the ranks first compare their groups
         self.connected = False
+        self.outsized = False  # see `_mark_outsized`
         self._numbers = itertools.count()
         # The policy to use if the user sets a collective or an allocator, which only `native`
         # calls. It is None if this policy rules `native` out.
@@ -89,7 +96,8 @@ class Planner:
         if spec.accumulates:
             spec = spec._replace(flags=[len(grads), HEADER_FLAGS])
         label = f"{grads[0].name}/{next(self._numbers) if root else ''}"
-        resources = Resources(policy, self.pool or BufferPool(device), label)
+        pool = BufferPool(device, transient=True) if self.outsized else self.pool
+        resources = Resources(policy, pool or BufferPool(device), label)
         return Bucket(spec, resources, precision.expected()[0])
 
     def trainable(self) -> list[ShardedParam]:
@@ -123,6 +131,7 @@ def prepare_groups(planners: Sequence[Planner], connect: bool) -> None:
         agree_on_groups(planners)
     if not connect:
         return
+    _mark_outsized(planners)
     buckets = [
         (planner.bucket(params, RootState.of(planner.group)), Precision(params).expected())
         for planner in planners
@@ -134,6 +143,20 @@ def prepare_groups(planners: Sequence[Planner], connect: bool) -> None:
         bucket.connect(expected)
     for planner in planners:
         planner.connected = True
+
+
+def _mark_outsized(planners: Sequence[Planner]) -> None:
+    """Find the groups that are far larger than the others, as a language model's embedding is.
+
+    On the CPU, buffers are kept from step to step, at the size of the largest bucket. That would
+    add twice such a group's size to the peak, so it gets buffers that are freed after each use.
+    """
+    sizes = {each: sum(math.prod(p.shape) for p in each.trainable()) for each in planners}
+    typical = statistics.median_low([size for size in sizes.values() if size] or [0])
+    for planner, size in sizes.items():
+        keeps = planner.policy.transport != "peer" and not has_streams(planner.group.device)
+        if keeps and not planner.connected:
+            planner.outsized = size > max(OUTSIZED_RATIO * typical, OUTSIZED_ELEMENTS)
 
 
 def agree_on_groups(planners: Sequence[Planner]) -> None:
