@@ -209,3 +209,13 @@ def test_across_hosts_a_narrow_wire_sends_fewer_bytes(layout):
     assert sent["int8"] < sent["exact"] * (0.8 if layout == "aabb" else 0.28)
     dist.barrier()
     dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("algorithm", ["native", "exchange", "two_level"])
+def test_a_sum_keeps_the_smallest_fp16_values(algorithm):
+    tensors = [torch.full((3,), 2.0**-24 * dist.get_rank(), dtype=torch.float16) for _ in range(2)]
+    with hosts(*"aabb"):
+        group = dist.new_group()  # a group learns its hosts at its first call
+        shardsync.all_reduce(tensors, group=group, reduce=ReducePolicy(algorithm))
+    dist.destroy_process_group(group)
+    assert torch.cat(tensors).tolist() == [6 * 2.0**-24] * 6

@@ -141,6 +141,11 @@ def plan_collective(policy: ReducePolicy, request: Request) -> CollectivePlan:
     return _exchange(request, choice, narrow)
 
 
+def _early_divisor(request: Request, dtype: torch.dtype, terms: int) -> int:
+    """As `predivide_factor`, but 1 for a plain sum, of which dividing would only lose bits."""
+    return 1 if request.divisor == 1 else predivide_factor(dtype, terms)
+
+
 def _narrowed(dtype: torch.dtype, narrow: Wire | None) -> Wire:
     return narrow if narrow and narrow.bits < Wire(dtype).bits else Wire(dtype)
 
@@ -149,7 +154,7 @@ def _native(request: Request, choice: Choice) -> CollectivePlan:
     axis, wire, gathers = request.axis, Wire(request.reduce_dtype), request.op == "all-reduce"
     layout = plan(request.slots, 1 if gathers else axis.size, wire)
     # Before an fp16 sum DDP divides in full. FSDP2 takes the root, to underflow less.
-    bits = math.log2(predivide_factor(request.reduce_dtype, axis.size))
+    bits = math.log2(_early_divisor(request, request.reduce_dtype, axis.size))
     scale = 0.5 ** math.ceil(bits if gathers else bits / 2)
     hop = Hop(axis, wire, request.divisor * scale)
     return CollectivePlan(request, choice, layout, (hop,), scale=scale)
@@ -168,7 +173,7 @@ def _exchange(request: Request, choice: Choice, narrow: Wire | None) -> Collecti
         near = next(row for row in hosts.rows if axis.rank in row)
         far, early = (
             hosts.columns[near.index(axis.rank)],
-            predivide_factor(sum_wire.dtype, len(near)),
+            _early_divisor(request, sum_wire.dtype, len(near)),
         )
         hops: tuple[Hop, ...] = (
             Hop(axis.for_exchange(near), exact, early),
