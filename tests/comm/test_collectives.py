@@ -123,7 +123,7 @@ def test_long_rows_cross_hosts_on_gloo_with_their_receives_posted_first(gathers)
     case = Case([Slot((1024, 256), None if gathers else 0)], gathers, on="abcd")
     with Posted() as seen:
         assert torch.equal(case.run(), case.expected())
-    assert seen.calls == (["recv_"] * 3 + ["send"] * 3) * (1 + gathers)
+    assert seen.calls == ["recv_"] * 3 * (1 + gathers) + ["send"] * 3 * (1 + gathers)
 
 
 @KINDS

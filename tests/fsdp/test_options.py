@@ -208,10 +208,10 @@ def test_checkpoints_load_with_and_without_shardsync(saver):
 def test_a_group_far_larger_than_the_rest_leaves_no_buffers_behind(transport):
     def build():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4096))
+        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(9)), nn.Linear(8, 64))
 
     model, single = build(), build()
-    with mock.patch.object(planner, "OUTSIZED_ELEMENTS", 1000):
+    with mock.patch.object(planner, "OUTSIZED_ELEMENTS", 100):
         for module in (*model, model):
             shardsync.fully_shard(module, mesh=mesh(dp=2), reduce=ReducePolicy(transport=transport))
         pool = BufferPool(torch.device("cpu"))

@@ -1,6 +1,5 @@
 """One replicated parameter: its gradient's spec, and the memory that its mean is written to."""
 
-import math
 
 import torch
 from torch import nn
@@ -51,8 +50,7 @@ class ReplicatedParam:
         parameter, local, placed, shards = self.parameter, local_of(self.parameter), None, 1
         if isinstance(parameter, DTensor):
             placed = Placed(parameter.device_mesh, parameter.placements, tuple(parameter.shape))
-            pairs = zip(placed.mesh.shape, placed.placements)
-            shards = math.prod(n for n, p in pairs if not (p.is_replicate() or p.is_partial()))
+            shards = placed.shards
         like = torch.empty_like(local, device="meta")
         self.shape, self._strides, self._device = like.shape, like.stride(), local.device
         order = None

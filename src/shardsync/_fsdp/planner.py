@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import statistics
 from collections.abc import Sequence
 
@@ -151,12 +150,20 @@ def _mark_outsized(planners: Sequence[Planner]) -> None:
     On the CPU, buffers are kept from step to step, at the size of the largest bucket. That would
     add twice such a group's size to the peak, so it gets buffers that are freed after each use.
     """
-    sizes = {each: sum(math.prod(p.shape) for p in each.trainable()) for each in planners}
+    sizes = {each: sum(map(_mean_elements, each.trainable())) for each in planners}
     typical = statistics.median_low([size for size in sizes.values() if size] or [0])
-    for planner, size in sizes.items():
+    limit = max(OUTSIZED_RATIO * typical, OUTSIZED_ELEMENTS)
+    large = [planner for planner, size in sizes.items() if size > limit]
+    if 2 * sum(sizes[planner] for planner in large) > sum(sizes.values()):
+        return  # they are the bulk of the model, as an MoE's experts are, and need the speed
+    for planner in large:
         keeps = planner.policy.transport != "peer" and not has_streams(planner.group.device)
-        if keeps and not planner.connected:
-            planner.outsized = size > max(OUTSIZED_RATIO * typical, OUTSIZED_ELEMENTS)
+        planner.outsized |= keeps and not planner.connected
+
+
+def _mean_elements(param: ShardedParam) -> int:
+    """The elements of an average model-parallel shard. All ranks find the same number."""
+    return param.parameter.numel() // (param.placed.shards if param.placed else 1)
 
 
 def agree_on_groups(planners: Sequence[Planner]) -> None:

@@ -1,5 +1,6 @@
 """Helpers for tensors that need torch's private names."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ _FAKE = (
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 stored_values = torch.Tensor._values  # of a sparse tensor that need not be coalesced
-_storage, _users = torch._C._storage_address, torch._C._storage_Use_Count
+_storage = torch._C._storage_address  # type: ignore[attr-defined]
+_users = torch._C._storage_Use_Count
 root_mesh = DeviceMesh._get_root_mesh
 
 
@@ -28,6 +30,12 @@ class Placed(NamedTuple):
     placements: tuple[Placement, ...]
     shape: tuple[int, ...]
     data_axes: Collection[int] = ()
+
+    @property
+    def shards(self) -> int:
+        """The number of different parts into which the placements cut the parameter."""
+        pairs = zip(self.mesh.shape, self.placements)
+        return math.prod(n for n, p in pairs if not (p.is_replicate() or p.is_partial()))
 
 
 def refuse_fake_mode() -> None:
