@@ -10,7 +10,7 @@ import numba
 import numpy
 import pytest
 
-from shardsync_kernels import addresses, codec, wire
+from shardsync_kernels import addresses, noise, rotated, wire
 from shardsync_kernels.numba_ops import compiling
 
 # The real kernels take seconds to compile, so these tests put a tiny one through their decorator.
@@ -53,7 +53,7 @@ def test_a_change_in_another_file_is_compiled(load, caplog):
 def test_every_file_that_is_compiled_in_is_watched():
     prefix = "shardsync_kernels.numba_ops"
     modules = [module for name, module in sys.modules.items() if name.startswith(prefix)]
-    files = {Path(module.__file__) for module in (*modules, addresses, codec, wire)}
+    files = {Path(module.__file__) for module in (*modules, addresses, noise, rotated, wire)}
     assert len(files) > 10 and files <= set(compiling.SOURCES)
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 from torch import nn
@@ -27,6 +27,9 @@ from .foreign import ForeignModels
 
 # Called for each model that is seen, with None if shardsync reduces it, or else its description.
 Report = Callable[[str | None], object]
+# Called with each model that shardsync reduces, just before its first forward. That is an FSDP2
+# root or a DDP, whether `enable` took it or the script attached it.
+Follower = Callable[[nn.Module], object]
 
 
 class _Switch:
@@ -40,6 +43,7 @@ class _Switch:
         self.rank = int(os.environ.get("RANK", 0))
         self.seen: dict[str | None, None] = {}  # all that was reported, for the message at exit
         self.report_to_run: Report | None = None  # under `shardsync run`, which gives that message
+        self.followers: Sequence[Follower] = ()  # for the flags of `shardsync run`
         self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._expected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # DDPs yet to run
 
@@ -92,6 +96,8 @@ class _Switch:
             ours = True
         self._stop_expecting(model)
         self._report(None if ours else what)
+        for follow in self.followers if ours else ():
+            follow(model)
         return True
 
     def leave(self, what: str, reason: str) -> None:
@@ -169,14 +175,16 @@ def disable() -> None:
     atexit.unregister(_warn_if_unused)
 
 
-def enable_for_run(policy: ReducePolicy, report: Report) -> None:
+def enable_for_run(
+    policy: ReducePolicy, report: Report, followers: Sequence[Follower] = ()
+) -> None:
     """`enable` for `shardsync run`, unless the script has already set the switch itself.
 
     The command gives one message at exit for all of its processes, so each model goes to `report`.
     """
     if not _switch.touched:
         enable(policy)
-    _switch.report_to_run = report
+    _switch.report_to_run, _switch.followers = report, followers
     for each in _switch.seen:
         report(each)
 
