@@ -1,0 +1,197 @@
+"""What `watch=True` knows of a model's present gradients: what this rank sent, and how long it took.
+
+[Note: the life of a gradient's figures]
+The figures last as long as the gradient does. Nothing tells shardsync of `zero_grad`, so when a
+backward has finished writing `.grad`, the ledger is sealed: it notes each gradient's version. The
+next backward opens it again. It then drops the figures of every gradient that has been freed or
+written to since, and adds to the others. So figures can still be read after `zero_grad`.
+
+[Note: the norm of the reduced gradient]
+`stats` usually reads it from `.grad`, which costs nothing in the steps that do not ask. That fails
+once `.grad` has been clipped or freed. So it can be measured when the ledger is sealed instead.
+That is done for a model's first gradient, and for every one after a reader has asked for it.
+"""
+
+import collections
+import enum
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._plan.policy import select_kernels
+from .._torch import capture, pipelining
+from .._torch.tensors import local_of, plain, version_of
+from .clock import Lap, clock_of
+
+_MOST_ENTRIES = 256  # beyond this, the entries of equal buckets are added up
+_MOST_LAPS = 1024  # a gradient that is never dropped keeps the times of this many backward passes
+
+
+class Entry(NamedTuple):
+    """Sums of squares on a device. A sum is NaN if its gradient held an inf or a NaN."""
+
+    keys: tuple[int, ...]  # the `id` of each sum's parameter
+    squares: torch.Tensor  # float64. Any values beyond the last key mean nothing
+    ignored: frozenset[int] = frozenset()  # the keys whose sums do not count
+
+
+class Condition(enum.IntEnum):
+    """What has happened to a ledger's gradients since it was sealed."""
+
+    INTACT = 0
+    CHANGED = 1
+    FREED = 2
+
+
+class Ledger:
+    """The figures of one FSDP root, one DDP, or one `replicate` call. Its front end owns it.
+
+    Args:
+        device: Where the model computes.
+        kernels: The policy's choice of kernels.
+    """
+
+    def __init__(self, device: torch.device, kernels: str) -> None:
+        self.clock, self._kernels = clock_of(device), "torch" if kernels == "torch" else "auto"
+        self.sent: list[Entry] = []  # this rank's own gradients, by reduction
+        self.reduced: list[Entry] = []  # its part of the results. A later entry replaces an earlier
+        self.laps: collections.deque[Lap] = collections.deque(maxlen=_MOST_LAPS)
+        # These three are by a parameter's `id`. `divisors` has those that are not the ranks' number.
+        self.counts: collections.Counter[int] = collections.Counter()  # of its reductions
+        self.divisors: dict[int, float] = {}
+        # The gradients that are no independent samples, such as Partial ones.
+        self.dependent: set[int] = set()
+        self.microbatches = 1  # by which a pipeline has divided the gradients after the reduction
+        self.seals = 0  # how often it has been sealed
+        self.captured = False  # whether its last reduction was captured in a CUDA graph
+        self.measures = False  # see [Note: the norm of the reduced gradient]
+        self._parameters: dict[int, nn.Parameter] = {}  # those that have figures
+        self._versions: list[int | None] | None = None  # while it is sealed, one for each of those
+        self._unsealed = False  # whether a reduction has been counted since the last seal
+        self._dropped_any = False  # whether the model's first gradient is gone
+
+    # For the front ends
+
+    def open(self) -> None:
+        """Call it before a backward writes `.grad`. See [Note: the life of a gradient's figures]."""
+        if (versions := self._versions) is None:
+            return
+        self._versions, self.reduced = None, []
+        kept, changed = False, set()
+        if not self._all_freed():
+            for key, old, new in zip(self._parameters, versions, self._present_versions()):
+                if old is not None and old != new:
+                    changed.add(key)
+                kept |= old is not None and old == new
+        if not kept:
+            self.clear()
+        elif changed:
+            self._drop(changed)
+        if len(self.sent) > _MOST_ENTRIES:
+            self._add_up()
+
+    def clear(self) -> None:
+        """Drop all figures."""
+        self._dropped_any |= bool(self._parameters)
+        self.sent, self.reduced, self.divisors, self.dependent = [], [], {}, set()
+        self._parameters, self._versions, self._unsealed = {}, None, False
+        self.microbatches = 1
+        self.counts.clear()
+        self.laps.clear()
+
+    def clear_if_freed(self) -> None:
+        """Drop the figures if `zero_grad` has come since a backward that did not seal them."""
+        if self._versions is None and self._parameters and self._all_freed():
+            self.clear()
+
+    def add(
+        self, parameters: Sequence[nn.Parameter], squares: torch.Tensor, ignored: Iterable[int] = ()
+    ) -> None:
+        """Add sums of squares of what this rank sent, but for the `id`s in `ignored`."""
+        self.sent.append(Entry(tuple(map(id, parameters)), squares, frozenset(ignored)))
+
+    def count(self, parameters: Sequence[nn.Parameter], divisor: float | None = None) -> None:
+        """Note one reduction of `parameters`, whose sum is divided by `divisor` if that is given."""
+        keys = list(map(id, parameters))
+        self._parameters.update(zip(keys, parameters))
+        self.counts.update(keys)
+        self._unsealed, self.captured = True, capture.capturing()
+        if divisor is not None:
+            self.divisors.update(dict.fromkeys(keys, divisor))
+
+    def measure_reduced(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Keep the norms of these parameters' gradients, which have just been reduced."""
+        self.reduced += self.measure_gradients(parameters)
+
+    def seal(self) -> None:
+        """Note that `.grad` is complete, and safe to read on the current stream."""
+        if self._unsealed:
+            self._unsealed, self.seals = False, self.seals + 1
+            self._versions = self._present_versions()
+            pipelining.listen_to_scaling(self)
+            if self.measures or not self._dropped_any:
+                self.measure_reduced(self._parameters.values())
+
+    def end_lap(self) -> None:
+        """Count the clock's lap for the present gradients, and end it."""
+        self.laps.append(self.clock.lap)
+        self.clock.end_lap()
+
+    def after_scaling(self, parameters: Collection[int], microbatches: int) -> None:
+        """Follow a pipeline stage that has divided the gradients of `parameters`, given by `id`."""
+        if self._versions is not None and not self._parameters.keys().isdisjoint(parameters):
+            self._versions, self.microbatches = self._present_versions(), microbatches
+            self.reduced = [e._replace(squares=e.squares / microbatches**2) for e in self.reduced]
+
+    # For the readers
+
+    def condition(self) -> Condition:
+        """Whether `.grad` still holds what the last backward left there."""
+        if self._all_freed():
+            return Condition.FREED
+        pairs = zip(self._versions or (), self._present_versions())
+        changed = any(old is not None and old != new for old, new in pairs)
+        return Condition.CHANGED if changed else Condition.INTACT
+
+    def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The sum of squares of this rank's part of each of `tensors`, which share a device."""
+        parts = [local_of(tensor).detach() for tensor in tensors]
+        dense = [plain(part.coalesce().values() if part.is_sparse else part) for part in parts]
+        return select_kernels(self._kernels, dense[0].device.type).measure(dense)
+
+    def measure_gradients(self, parameters: Iterable[nn.Parameter]) -> list[Entry]:
+        """The sums of squares of `.grad` as it is now, with one entry for each device."""
+        by_device: dict[torch.device, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                by_device[local_of(gradient).device][id(parameter)] = gradient
+        return [Entry(tuple(each), self.measure([*each.values()])) for each in by_device.values()]
+
+    def _all_freed(self) -> bool:
+        return all([parameter.grad is None for parameter in self._parameters.values()])
+
+    def _present_versions(self) -> list[int | None]:
+        gradients = [parameter.grad for parameter in self._parameters.values()]
+        return [None if each is None else version_of(each) for each in gradients]
+
+    def _drop(self, keys: set[int]) -> None:
+        """Drop the figures of some parameters, as when only one of two optimisers has stepped."""
+        self._dropped_any = True
+        entries = [e._replace(ignored=e.ignored | keys.intersection(e.keys)) for e in self.sent]
+        self.sent = [entry for entry in entries if not entry.ignored.issuperset(entry.keys)]
+        self.dependent -= keys
+        self.laps.clear()
+        for key in keys:
+            del self._parameters[key], self.counts[key]
+
+    def _add_up(self) -> None:
+        """Bound the memory of gradients that are accumulated for long, or never dropped."""
+        alike = collections.defaultdict(list)
+        for keys, squares, ignored in self.sent:
+            alike[keys, ignored].append(squares[: len(keys)])
+        self.sent = [
+            Entry(keys, torch.stack(parts).sum(0) if len(parts) > 1 else parts[0], ignored)
+            for (keys, ignored), parts in alike.items()
+        ]
