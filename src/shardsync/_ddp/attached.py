@@ -8,12 +8,14 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from .._plan.policy import ReducePolicy, require_local_accumulation, select_kernels
 from .._reduce.bucket import Bucket
-from .._reduce.reducer import Reducer, Watched
+from .._reduce.ledger import Ledger
+from .._reduce.reducer import Reducer
 from .._reduce.writer import GradWriter
 from .._torch import c10d
 from .._torch import ddp as stock
 from . import ddp_watcher
 from .ddp_hook import HookState, ddp_hook, last_sender, sender_of, serve
+from .intake import intake_of, watch_ddp
 from .sender import lengths
 
 # The wrappers that have been attached, so that one can be found from any module around its own.
@@ -66,6 +68,7 @@ def attach(ddp: DDP, policy: ReducePolicy) -> None:
     serve(state, ddp, policy)
     known.add(ddp)
     ddp_watcher.watch(ddp)
+    watch_ddp(ddp, policy)
 
 
 def check_detachable(ddp: DDP) -> None:
@@ -82,6 +85,7 @@ def detach(ddp: DDP) -> None:
     if state_of(ddp) is not None:
         stock.renew_reducer(ddp, finish_backward=True)
     ddp_watcher.unwatch(ddp)
+    watch_ddp(ddp, None)
 
 
 class HookReducer(Reducer):
@@ -112,17 +116,9 @@ class HookReducer(Reducer):
         sparse: list = [sent.bucket for sent in self._sent if sent.bucket.buffer().is_sparse]
         return [bucket.parameters()[0] for bucket in sparse]
 
-    def watched(self) -> list[Watched]:
-        found = []
-        for sent in self._sent:
-            parameters: list = sent.bucket.parameters()
-            found += [] if sent.watch is None else [Watched(parameters, sent.watch)]
-            found += [
-                Watched([parameters[span.number] for span in piece.spans], piece.watch)
-                for piece in sent.pieces
-                if piece.watch is not None
-            ]
-        return found
+    @property
+    def ledger(self) -> Ledger | None:
+        return None if (intake := intake_of(self.ddp)) is None else intake.ledger
 
     def reset(self) -> None:
         """See [Note: reset under DDP]."""
@@ -130,3 +126,5 @@ class HookReducer(Reducer):
         sender_of(self._state, self.ddp.device).reset()
         stock.abandon_backward(self.ddp)
         ddp_watcher.note_reduced(self.ddp)
+        if (intake := intake_of(self.ddp)) is not None:
+            intake.reset()

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from .._comm.streams import CommStream
-from .._reduce.reducer import Watched
 from .._reduce.writer import GradWriter
 from .._torch.autograd import accumulation_hooks
 from .._torch.tensors import local_of
@@ -16,6 +15,7 @@ from .buckets import Buckets, ParamBucket
 from .comm_hook import CommHook, GradBucket
 from .header import Header
 from .hooks import ParamHooks
+from .intake import Intake
 from .param import ReplicatedParam
 from .work import CallHook, Work, reduce_sparse
 
@@ -30,6 +30,7 @@ class RoundContext(NamedTuple):
     stream: CommStream
     writer: GradWriter
     comm_hook: CommHook | None
+    intake: Intake | None
 
 
 class BackwardState:
@@ -54,13 +55,13 @@ class BackwardState:
         withholds: bool = False,
         create_graph: bool = False,
     ) -> None:
-        self.buckets, self._hooks, self._stream, self._writer, self._comm_hook = context
+        self.buckets, self._hooks, self._stream, self._writer = context[:4]
+        self._comm_hook, self._intake = context.comm_hook, context.intake
         self.withholds, self.create_graph, self._expected = withholds, create_graph, expected or {}
         # How often each parameter's gradient has arrived. The keys are in order of first arrival.
         self.arrivals: dict[int, int] = collections.defaultdict(int)
         # A key for each gradient that has been sent. Its value is None without `create_graph`.
         self.taken: dict[int, torch.Tensor | None] = {}
-        self.watched: list[Watched] = []
         # One for each bucket that has left. It becomes None if it is stepped during backward.
         self._works: list[Work | None] = []
         self._hooked_by_user: set[int] = set()
@@ -123,8 +124,6 @@ class BackwardState:
         """Wait for every bucket, and return the header that all ranks share."""
         self._stream.wait()
         self.buckets.dense[-1].bucket.resources.pool.end_step()
-        for work in filter(None, self._works):
-            self._note_watch(work)
         assert self._works[-1] is not None
         return self._works[-1].header()
 
@@ -132,6 +131,8 @@ class BackwardState:
         """The result for each parameter that has a gradient on any rank. Call `wait` first."""
         works, found = [work for work in self._works if work is not None], []
         in_place = self._writer.stepper is None
+        for work in works:
+            self._enter(work)
         if works[-1].params:  # each bucket has carried its own flags
             for work in works:
                 anywhere = work.reduction.present_anywhere()
@@ -142,9 +143,8 @@ class BackwardState:
         found = [pair for work in works for pair in zip(work.params, work.results(in_place))]
         for number, (each, gradient) in enumerate(zip(self.buckets.sparse, self._sparse)):
             hook = self._call_hook(len(self._works) - 1 + number, each)
-            result, watch = reduce_sparse(each, gradient, hook)
-            found.append((each.params[0], result))
-            self.watched.append(Watched([each.params[0].parameter], watch))
+            self._enter_sparse(each.params[0], gradient)
+            found.append((each.params[0], reduce_sparse(each, gradient, hook)))
         used = dict(zip(self.buckets.params, works[-1].reduction.present_anywhere()))
         return [(param, result) for param, result in found if used[param]]
 
@@ -204,16 +204,29 @@ class BackwardState:
         params = self.buckets.dense[position].params
         return self._comm_hook.would_block or any(param.spec.model_axes for param in params)
 
-    def _note_watch(self, work: Work) -> None:
-        if (watch := work.reduction.watch) is not None:
-            self.watched.append(Watched([param.parameter for param in work.params], watch))
+    def _enter(self, work: Work) -> None:
+        """Put what `watch=True` has measured in a finished bucket into the ledger."""
+        if (intake := self._intake) is None or (watched := work.reduction.watched) is None:
+            return
+        if parameters := [param.parameter for param in work.params]:
+            watched.enter(intake.ledger, parameters, intake.carried(parameters))
+            intake.count(parameters)
+            if self._comm_hook is not None:  # its result need not be the mean
+                intake.ledger.dependent.update(map(id, parameters))
+
+    def _enter_sparse(self, param: ReplicatedParam, gradient: torch.Tensor | None) -> None:
+        if (intake := self._intake) is not None:
+            parameters, ledger = [param.parameter], intake.ledger
+            if gradient is not None:
+                ledger.add(parameters, ledger.measure([gradient]), intake.carried(parameters))
+            intake.count(parameters)
 
     def _step_finished(self) -> None:
         """Under `step_in_backward`, apply and free each bucket whose reduction has finished."""
         for position, work in enumerate(self._works):
             if work is not None and (flags := work.poll()) is not None and not flags[1].failed:
                 self._works[position] = None
-                self._note_watch(work)
+                self._enter(work)
                 triples = zip(work.params, work.results(in_place=False), flags[0])
                 results = [(param, result) for param, result, present in triples if present]
                 self._stream.record_stream(local_of(result) for _, result in results)

@@ -19,7 +19,9 @@ from .._plan.axis import Axis
 from .._plan.policy import ReducePolicy, as_code, require_local_accumulation, select_kernels
 from .._reduce.bucket import Bucket
 from .._reduce.causes import Cause
-from .._reduce.reducer import Reducer, Watched, failure
+from .._reduce.clock import waiting
+from .._reduce.ledger import Ledger
+from .._reduce.reducer import Reducer, failure
 from .._reduce.warning import warn
 from .._reduce.writer import GradWriter
 from .._torch import c10d, pipelining
@@ -157,6 +159,7 @@ class DDPReducer(Reducer):
     def install(self) -> None:
         """Hook the parameters, start the watcher, and record this reducer on every module."""
         self._rounds.hooks.install()
+        self._rounds.watch(self.policy.watch)
         self._watcher.start()
         for module in self.planner.registry.modules.values():
             # This lets the tools find the reducer from any submodule, and keeps it alive.
@@ -165,6 +168,7 @@ class DDPReducer(Reducer):
     def uninstall(self) -> None:
         """Undo `install`."""
         self._rounds.hooks.remove()
+        self._rounds.watch(False)
         self._watcher.stop()
         pipelining.stop_listening(self)
         for module in self.planner.registry.modules.values():
@@ -206,9 +210,12 @@ class DDPReducer(Reducer):
         if self.options.broadcast_buffers == "before_forward" and not self._joining:
             if self._buffers_due:
                 self._rounds.settle()
-                self._rounds.buffers.check_and_send()
+                with waiting(self._rounds.clock if training else None):
+                    self._rounds.buffers.check_and_send()
             # As in DDP, buffers go out at the forward after a training forward that syncs.
             self._buffers_due = training and self.sync
+        if training and (clock := self._rounds.clock) is not None:
+            clock.work()
 
     def after_forward(self) -> None:
         self._calls.leave()
@@ -310,12 +317,18 @@ class DDPReducer(Reducer):
     @contextlib.contextmanager
     def around_split_backward(self, kind: str) -> Iterator[None]:
         """Let a pipeline's weight pass, which adds to `.grad` by hand, count as a backward."""
-        if kind == "weight":
+        if kind != "weight":
+            yield
+            return
+        intake = self._rounds.intake
+        with contextlib.nullcontext() if intake is None else intake.adding_by_hand():
             self._rounds.hooks.expect_direct_writes()
-        yield
-        if kind == "weight" and self.sync:
+            yield
+        if self.sync:
             own, self.state = self._own_header(), _IDLE
             self._whole_round(own)
+        elif intake is not None:
+            intake.end_reduction()
 
     def _whole_round(self, own: Header) -> None:
         """Run a whole round outside backward. It sends zeros unless `own.training` is set."""
@@ -369,8 +382,9 @@ class DDPReducer(Reducer):
     def sparse_parameters(self) -> list[nn.Parameter]:
         return [params[0].parameter for params, _ in self.planner.buckets.sparse]
 
-    def watched(self) -> list[Watched]:
-        return self._rounds.watched
+    @property
+    def ledger(self) -> Ledger | None:
+        return self.writer.ledger
 
     def reset(self) -> None:
         """See [Note: reset under replicate]."""

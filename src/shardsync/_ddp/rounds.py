@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from .._comm.streams import CommStream
-from .._reduce.reducer import Watched
+from .._reduce.clock import Clock, waiting
+from .._reduce.ledger import Ledger
 from .._reduce.writer import GradWriter
 from .._torch import capture
 from .._torch.tensors import local_of
@@ -23,6 +24,7 @@ from .comm_hook import CommHook
 from .differentiable import Adjoint
 from .header import Header
 from .hooks import ParamHooks
+from .intake import Intake
 from .join import JoinContext
 from .lockstep import Lockstep
 from .planner import Planner
@@ -45,7 +47,7 @@ class Rounds:
         self.comm_hook: CommHook | None = None
         self.join: JoinContext | None = None
         self.count = 0  # how many rounds have begun
-        self.watched: list[Watched] = []  # what `watch=True` noted in the last round
+        self.intake: Intake | None = None  # under `watch=True`, while the model is hooked
         # How many times a gradient arrives in one backward, by parameter index, if more than once.
         # That happens to a layer that is reused under reentrant checkpointing.
         self._expected: dict[int, int] = {}
@@ -56,6 +58,20 @@ class Rounds:
         """Move the hooks and the buffer broadcast to the planner's new registry."""
         self.hooks, self._expected = self.hooks.moved_to(self.planner.registry), {}
         self.buffers = BufferSync(self.planner.axis, self._find_buffers)
+
+    def watch(self, on: bool) -> None:
+        """Begin or end measuring the registry's parameters. Earlier figures are dropped."""
+        if self.intake is not None:
+            self.intake.stop()
+        self.intake = self._writer.ledger = None
+        if on:
+            planner = self.planner
+            self._writer.ledger = Ledger(planner.axis.device, planner.options.policy.kernels)
+            self.intake = Intake(planner.registry.parameters, self._writer.ledger)
+
+    @property
+    def clock(self) -> Clock | None:
+        return None if self.intake is None else self.intake.ledger.clock
 
     def use_hook(self, hook: CommHook) -> None:
         """Let a user's communication hook do the sending from now on. Collective."""
@@ -86,7 +102,9 @@ class Rounds:
             self.join.notify(at_forward=False)
             early &= self.join.divides_by_all
         planner.begin_round()
-        self.count, self.watched, withholds = self.count + 1, [], withholds or not planner.fits()
+        self.count, withholds = self.count + 1, withholds or not planner.fits()
+        if self.intake is not None:
+            self.intake.begin_reduction()
         # New buckets wait for the end of backward. Their first use uploads tables, loads kernels
         # and connects peers, and each of those blocks the host.
         early &= planner.ordered and not (create_graph or withholds)
@@ -109,7 +127,8 @@ class Rounds:
             own = self.lockstep.report(own._replace(changed=bool(state.left_behind()) or not fits))
         if own.changed or own.adopting:
             capture.refuse("a step that differs from its warm-up", capture.WARM_UP)
-        state.send_rest(Header() if capture.capturing() else own, may_block)
+        with waiting(self.clock):
+            state.send_rest(Header() if capture.capturing() else own, may_block)
         return own
 
     def finish(self, state: BackwardState, own: Header) -> None:
@@ -117,6 +136,12 @@ class Rounds:
 
         `own` is the header that `send` returned.
         """
+        with waiting(self.clock):
+            self._finish(state, own)
+        if self.intake is not None:
+            self.intake.end_reduction()
+
+    def _finish(self, state: BackwardState, own: Header) -> None:
         header, size = state.wait(), self.planner.axis.size
         header = own if capture.capturing() else header
         if header.failed:
@@ -154,7 +179,7 @@ class Rounds:
             # sends its buckets a second time to match that. The mean of a mean is the same mean.
             self.lockstep.forget()
             again = self.begin(create_graph=state.create_graph)
-            self.finish(again, self.send(again, own))
+            self._finish(again, self.send(again, own))
 
     def reset(self, state: BackwardState | None) -> None:
         """Bring the ranks back in step. `state` is the round whose backward has failed, if any.
@@ -180,6 +205,8 @@ class Rounds:
             self._reset_round = state
         self._met_reset = False
         self.hooks.unreduced.clear()
+        if self.intake is not None:
+            self.intake.reset()
         self.lockstep.forget()
 
     def settle(self) -> None:
@@ -196,7 +223,7 @@ class Rounds:
         self, expected: dict[int, int] | None, withholds: bool, create_graph: bool
     ) -> BackwardState:
         context = RoundContext(
-            self.planner.buckets, self.hooks, self.stream, self._writer, self.comm_hook
+            self.planner.buckets, self.hooks, self.stream, self._writer, self.comm_hook, self.intake
         )
         return BackwardState(context, expected, withholds, create_graph)
 
@@ -209,7 +236,6 @@ class Rounds:
 
     def _write(self, state: BackwardState, results: Results) -> None:
         """Put `results` into `.grad`. Under `create_graph`, give them a graph first."""
-        self.watched += state.watched
         if not state.create_graph:
             self._writer.write(results)
             return

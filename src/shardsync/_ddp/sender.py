@@ -4,14 +4,12 @@ import dataclasses
 import functools
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-from shardsync_kernels.torch_ops import holds_nonfinite
 
 from .._comm.algorithms import Resources
 from .._comm.registry import claim_channel, shared_pool
@@ -20,22 +18,24 @@ from .._comm.streams import CommStream
 from .._plan.agreement import agree, check_neighbours, union
 from .._plan.axis import Axis
 from .._plan.policy import ReducePolicy, allows_native, narrow_wire
+from .._reduce.clock import Activity
 from .._reduce.tensor_reducer import Piece, TensorReducer
 from .._torch import autograd, c10d
 from .._torch import ddp as stock
-from .._torch.tensors import stored_values
+from .intake import Intake, intake_of
 
 
 @dataclasses.dataclass
 class Sent:
-    """One of DDP's buckets in the last backward. A sparse one has no `pieces`, but a `watch`."""
+    """One of DDP's buckets in the last backward. A sparse one has no `pieces`."""
 
     bucket: dist.GradBucket
     future: "torch.futures.Future[Any]"
     tensors: Sequence[torch.Tensor]  # the bucket's buffer, whole or cut by parameter
     active: bool  # False on a rank that has joined, and so runs no backward
     pieces: Sequence[Piece] = ()
-    watch: torch.Tensor | None = None
+    intake: Intake | None = None  # under `watch=True`
+    carried: Set[int] = frozenset()  # see `Intake.carried`
 
 
 class Sender:
@@ -59,7 +59,7 @@ class Sender:
         self._next = 0  # the index of the bucket that is due, which is 0 between steps
         self._steps = 0  # how many times every bucket has been handed over
         self._last_reset = 0  # the value of `_steps` after the last `reset`
-        # Neither a block with one scale, nor what one flag watches, may span two parameters.
+        # Neither a block with one scale, nor one sum of squares, may span two parameters.
         self._cuts = policy.watch or ((wire := narrow_wire(policy)) is not None and wire.coded)
 
     def send(self, bucket: dist.GradBucket) -> "torch.futures.Future[torch.Tensor]":
@@ -70,6 +70,8 @@ class Sender:
         sent = Sent(bucket, torch.futures.Future(devices=devices), tensors, autograd.in_backward())
         self.sent[index:] = [sent]
         self._next, self._steps = (0, self._steps + 1) if last else (index + 1, self._steps)
+        if self._policy.watch:
+            self._watch(sent)
         self._held.append(sent)
         if len(self._held) > 1 or self._would_block(sent):
             self.stream.note_producer()
@@ -77,8 +79,13 @@ class Sender:
             self._send_held()
         if last and self._held and autograd.current_node() is None:
             self._send_held()
-        elif last and autograd.current_node() is not None and (self._held or self._shows_wait()):
-            autograd.at_end_of_pass(self._end_backward)  # DDP queues its own callback after it
+        elif last and autograd.current_node() is not None:
+            if self._held or sent.intake or self._shows_wait():
+                autograd.at_end_of_pass(self._end_backward)  # DDP queues its own callback after it
+        elif last and sent.intake and sent.active:  # a static graph's first step ends this way
+            sent.intake.ledger.clock.switch(Activity.WAIT)
+        if last and sent.intake and not sent.active:
+            sent.intake.end_reduction()
         # DDP reads the future in C++, which sees a Python exception only if a callback raises it.
         return sent.future.then(_value)
 
@@ -113,6 +120,19 @@ class Sender:
         self.stream.synchronize()  # DDP's buckets must not be written to once the next step runs
         self.sent, self._next, self._last_reset = [], 0, self._steps
 
+    def _watch(self, sent: Sent) -> None:
+        """Count a bucket in the ledger. `_enter` adds its sums once it has been packed."""
+        if (ddp := self._ddp()) is None or (intake := intake_of(ddp)) is None:
+            return
+        if sent.bucket.index() == 0:
+            if sent.active:
+                intake.begin_backward()  # this rank may have no gradient of its own yet
+            if not sent.active or stock.finalized_manually(ddp):
+                intake.begin_reduction()
+        parameters: list = sent.bucket.parameters()
+        sent.intake, sent.carried = intake, intake.carried(parameters)
+        intake.count(parameters)
+
     def _store_has(self, step: int) -> bool:
         return bool(self._name) and c10d.default_store().check([f"{self._name}/{step}"])
 
@@ -134,6 +154,8 @@ class Sender:
 
     @autograd.never_compiled
     def _end_backward(self) -> None:
+        if self.sent and (intake := self.sent[-1].intake) is not None:
+            intake.ledger.clock.switch(Activity.WAIT)
         self._send_held()
         if self._shows_wait():
             self.stream.wait()
@@ -166,7 +188,7 @@ class Sender:
         axis, mean = reducer.axis, sent.bucket.buffer()
         try:
             if mean.is_sparse:
-                sent.watch = holds_nonfinite(stored_values(mean))[None]
+                _enter(sent)
                 mean = sparse_sum(mean, axis, axis.size)
             else:
                 if self._sizes.setdefault(sent.bucket.index(), len(mean)) != len(mean):
@@ -174,6 +196,7 @@ class Sender:
                     self._sizes = {sent.bucket.index(): len(mean)}
                     reducer.start_over()
                 sent.pieces = reducer.mean(sent.tensors)
+                _enter(sent)
             if sent.bucket.is_last():
                 reducer.end_step()
             if (ddp := self._ddp()) is not None and stock.divides_by_active_ranks(ddp):
@@ -184,6 +207,19 @@ class Sender:
             sent.future.set_exception(error)
         else:
             sent.future.set_result(mean)
+
+
+def _enter(sent: Sent) -> None:
+    """Put this rank's sums of squares for a bucket into the ledger, if there is one."""
+    if sent.intake is None or not sent.active:
+        return
+    ledger, buffer = sent.intake.ledger, sent.bucket.buffer()
+    parameters: list = sent.bucket.parameters()
+    if buffer.is_sparse:
+        ledger.add(parameters, ledger.measure([buffer]), sent.carried)
+    for piece in sent.pieces:
+        assert piece.watch is not None
+        ledger.add([parameters[span.number] for span in piece.spans], piece.watch, sent.carried)
 
 
 def lengths(bucket: dist.GradBucket) -> list[int]:

@@ -6,8 +6,6 @@ from typing import cast
 
 import torch
 
-from shardsync_kernels.torch_ops import holds_nonfinite
-
 from .._comm.sparse import as_sparse, sparse_sum
 from .._comm.streams import CommStream
 from .._plan.axis import Axis
@@ -140,14 +138,10 @@ def _all_in_place(of: ParamBucket, gradients: Sequence[torch.Tensor | None]) -> 
 
 def reduce_sparse(
     of: ParamBucket, gradient: torch.Tensor | None, hook: CallHook | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Reduce a sparse gradient through the stages of its plan. Blocks the host.
-
-    Returns the result, and a flag that says whether the local gradient held an inf or NaN.
-    """
+) -> torch.Tensor:
+    """Reduce a sparse gradient through the stages of its plan. Blocks the host."""
     (param,), bucket = of
     plan, gradient = bucket.plan(bucket.inputs), as_sparse(gradient, local_of(param.parameter))
-    watch = holds_nonfinite(gradient.values())[None]
     for stage in (*plan.data, *plan.later):
         gradient = sparse_sum(gradient, stage.collective.request.axis, plan.divisor(stage, None))
-    return (gradient if hook is None else hook(gradient)()), watch
+    return gradient if hook is None else hook(gradient)()

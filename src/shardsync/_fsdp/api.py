@@ -96,6 +96,7 @@ def commit(reducers: list[FSDPReducer]) -> None:
         else:
             trigger.wait()
             trigger.reducer = reducer
+            reducer.group.time_gathers(None)
 
 
 def install(groups: list[ParamGroup], policy: ReducePolicy) -> None:

@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._plan.marks import MarkedPlaces
 from .._plan.policy import ReducePolicy
 from .._reduce.bucket import Bucket
-from .._reduce.reducer import Reducer, Watched
+from .._reduce.clock import waiting
+from .._reduce.ledger import Ledger
+from .._reduce.reducer import Reducer
 from .._reduce.writer import GradWriter
 from .._torch.autograd import profiled
 from .._torch.fsdp_group import ParamGroup, Settings
@@ -42,8 +44,7 @@ class FSDPReducer(Reducer):
         self._planned: _Planned | None = None
         # While gradients accumulate on this rank: which parameters have been trainable meanwhile.
         self._accumulated: list[bool] | None = previous._accumulated if previous else None
-        self._watched: list[Watched] = []
-        self._watched_pass = -1  # the number of the backward pass that `_watched` is from
+        self._ledger: Ledger | None = None  # the root's, under `watch=True` once it has run
         if previous is None and self.holds_gradients():
             self._accumulated = self.trainable()
 
@@ -65,6 +66,15 @@ class FSDPReducer(Reducer):
     def held(self) -> Held | None:
         """Why a partly reduced gradient is being held back, or None if there is none."""
         return None if self._schedule is None else self._schedule.held
+
+    def start_watching(self) -> None:
+        """Take up the root's ledger if the policy asks for that. The root must have run."""
+        if self.policy.watch and self._ledger is None:
+            root = self.root
+            root.ledger = self._ledger = root.ledger or Ledger(
+                self.group.device, self.policy.kernels
+            )
+            self.group.time_gathers(self._ledger.clock.waiting_in_step)
 
     def holds_gradients(self) -> bool:
         """Whether any unsharded parameter has a gradient."""
@@ -101,15 +111,21 @@ class FSDPReducer(Reducer):
     def reduce(self, settings: Settings) -> None:
         """Take the group's gradients, and reduce them as far as `settings` ask for."""
         if any(trainable := self.trainable()):
-            schedule, root = self._schedule_for(trainable, settings), self.root
+            self.start_watching()
+            schedule, ledger = self._schedule_for(trainable, settings), self._ledger
             self.planner.follow(settings)
-            if self._watched_pass != root.passes and schedule.held is None:
-                self._watched = []
-            self._watched_pass = root.last_reducing_pass = root.passes
-            with profiled("bucket", self.group.name):
-                watch = schedule.reduce(self._accumulated is not None, settings).watch
-            if watch is not None:
-                self._watched.append(Watched([p.parameter for p in schedule.params], watch))
+            self.writer.ledger = ledger
+            if ledger is not None:
+                ledger.open()
+            with profiled("bucket", self.group.name), waiting(ledger and ledger.clock):
+                watched = schedule.reduce(self._accumulated is not None, settings).watched
+            if ledger is not None and watched is not None:
+                parameters = [param.parameter for param in schedule.params]
+                watched.enter(ledger, parameters)
+                ledger.count(parameters, settings.divide_factor)
+                if settings.hook is not None:  # it may bring in other ranks' gradients
+                    ledger.dependent.update(map(id, parameters))
+                self.root.unfinished.add(self.group.key)
         self._accumulated = None
 
     def resolve_unused(self) -> None:
@@ -120,7 +136,10 @@ class FSDPReducer(Reducer):
     def wait(self) -> None:
         """Make `.grad` safe to read."""
         if self._schedule is not None:
-            self._schedule.wait()
+            with waiting(self._ledger and self._ledger.clock):
+                self._schedule.wait()
+            if self._ledger is not None and self.held is None:
+                self.root.finish(self.group)
 
     def reset(self) -> None:
         """Drop every gradient that is not reduced, and end the work that is in flight."""
@@ -165,9 +184,9 @@ class FSDPReducer(Reducer):
         bucket = self._schedule.bucket if self._schedule else self.planner.bucket(params, None)
         return [(bucket, [param.parameter for param in params])]
 
-    def watched(self) -> list[Watched]:
-        recent = self._watched and self._watched_pass == self.root.last_reducing_pass
-        return self._watched if recent else []
+    @property
+    def ledger(self) -> Ledger | None:
+        return self._ledger
 
 
 def _is_accumulating(group: ParamGroup) -> bool:

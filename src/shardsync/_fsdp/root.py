@@ -7,6 +7,7 @@ from .._comm.buffers import BufferPool
 from .._comm.streams import CommStream, InFlight
 from .._plan.axis import ModelAxes
 from .._reduce.causes import Cause
+from .._reduce.ledger import Ledger
 from .._torch.autograd import BackwardPass
 from .._torch.fsdp_group import ParamGroup
 from .microbatches import MicrobatchPoll
@@ -31,7 +32,10 @@ class RootState:
         # For each object that the running backward has reached, what to call on it at the end.
         self.at_end: dict[Any, Callable[[Any], None]] = {}
         self.passes = 0  # how many backward passes have begun
-        self.last_reducing_pass = 0  # the number of the last one in which a group was reduced
+        self.ledger: Ledger | None = None  # once any group has had `watch=True`
+        # The keys of the watched groups whose reduction is held back, or has not been waited for.
+        self.unfinished: set[int] = set()
+        self._watched_pass = 0  # the number of the last one that reached a watched group
         self.create_graph = False  # whether the running backward records a graph
         self._ends_step = False  # whether its end is also the end of a step
         self.warned: set[Cause] = set()  # the warnings that any of the groups has given
@@ -83,10 +87,28 @@ class RootState:
         else:
             self._end_step()
 
+    def watch_backward(self, ledger: Ledger) -> None:
+        """Note that the running backward has reached a watched group."""
+        if self._watched_pass != self.passes:
+            self._watched_pass = self.passes
+            ledger.open()
+        ledger.clock.work()
+
+    def finish(self, group: ParamGroup) -> None:
+        """Note that the gradients of a watched `group` are ready."""
+        if self.ledger is not None and group.key in self.unfinished:
+            self.unfinished.remove(group.key)
+            # A pipeline reduces after its last backward, so the lap may end outside of one.
+            if not (self.unfinished or self.backward.running):
+                self._end_lap(self.ledger)
+
     def reset(self) -> None:
         """Forget the backward pass that is under way, if one is."""
         self.backward.reset()
         self._forget_pass()
+        self.unfinished.clear()
+        if self.ledger is not None:
+            self.ledger.clear()
 
     def _end_backward(self) -> None:
         for owner, callback in list(self.at_end.items()):
@@ -95,6 +117,13 @@ class RootState:
             self.wait()
             self._end_step()
         self._forget_pass()
+        if self.ledger is not None and self._watched_pass == self.passes:
+            self._end_lap(self.ledger)
+
+    def _end_lap(self, ledger: Ledger) -> None:
+        if not self.unfinished:
+            ledger.seal()
+        ledger.end_lap()
 
     def _end_step(self) -> None:
         for pool in self.pools:

@@ -102,6 +102,14 @@ class Trigger:
             relatives = filter(None, map(reducer_of, self.group.relatives()))
             with autograd.outside_functorch():
                 prepare_groups([each.planner for each in relatives], connect=training)
+        if reducer.policy.watch and training:
+            self._work()
+
+    def _work(self) -> None:
+        """Count the time from now on as this rank's own work."""
+        self.reducer.start_watching()
+        assert self.reducer.ledger is not None
+        self.reducer.ledger.clock.work()
 
     def note_inputs(self, inputs: object) -> None:
         """Remember the node that FSDP2 has put on this call's inputs, where its backward ends."""
@@ -165,6 +173,8 @@ class Trigger:
                 "Pass reshard_after_forward=False for every module of the stage."
             )
         self._split_pass = kind
+        if reducer.policy.watch:
+            self._work()
         try:
             yield
         finally:
@@ -190,6 +200,8 @@ class Trigger:
         if torch.is_grad_enabled() and autograd.current_node() is not None:
             root.create_graph = True
         root.at_end[self] = Trigger._end_backward
+        if (ledger := self.reducer.ledger) is not None:
+            root.watch_backward(ledger)
 
     def _end_backward(self) -> None:
         """Reduce any gradients that are left when backward ends, and wait if it is the last one.

@@ -18,6 +18,7 @@ import torch
 from .._torch import capture, pipelining
 
 _MOST_STAMPS = 256  # beyond this, a lap adds up the events that have passed, and frees them
+_NOTHING = contextlib.nullcontext()
 
 
 class Activity(enum.Enum):
@@ -138,3 +139,8 @@ _clocks: "weakref.WeakValueDictionary[torch.device, Clock]" = weakref.WeakValueD
 def clock_of(device: torch.device) -> Clock:
     """This process's clock for `device`."""
     return _clocks.setdefault(device, Clock(device))
+
+
+def waiting(clock: Clock | None) -> contextlib.AbstractContextManager[None]:
+    """`clock.waiting()`, or a context that does nothing if there is no clock."""
+    return _NOTHING if clock is None else clock.waiting()

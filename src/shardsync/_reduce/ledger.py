@@ -9,12 +9,12 @@ written to since, and adds to the others. So figures can still be read after `ze
 [Note: the norm of the reduced gradient]
 `stats` usually reads it from `.grad`, which costs nothing in the steps that do not ask. That fails
 once `.grad` has been clipped or freed. So it can be measured when the ledger is sealed instead.
-That is done for a model's first gradient, and for every one after a reader has asked for it.
+That is done for a model's first gradient, and for every one after a reader has come too late.
 """
 
 import collections
-import enum
-from collections.abc import Collection, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from .clock import Lap, clock_of
 
 _MOST_ENTRIES = 256  # beyond this, the entries of equal buckets are added up
 _MOST_LAPS = 1024  # a gradient that is never dropped keeps the times of this many backward passes
+_seals = itertools.count(1)
 
 
 class Entry(NamedTuple):
@@ -37,14 +38,6 @@ class Entry(NamedTuple):
     ignored: frozenset[int] = frozenset()  # the keys whose sums do not count
 
 
-class Condition(enum.IntEnum):
-    """What has happened to a ledger's gradients since it was sealed."""
-
-    INTACT = 0
-    CHANGED = 1
-    FREED = 2
-
-
 class Ledger:
     """The figures of one FSDP root, one DDP, or one `replicate` call. Its front end owns it.
 
@@ -53,58 +46,59 @@ class Ledger:
         kernels: The policy's choice of kernels.
     """
 
+    # Told of each ledger that is about to drop figures. `shardsync run --watch` sets it.
+    before_drop: Callable[["Ledger"], None] | None = None
+
     def __init__(self, device: torch.device, kernels: str) -> None:
         self.clock, self._kernels = clock_of(device), "torch" if kernels == "torch" else "auto"
         self.sent: list[Entry] = []  # this rank's own gradients, by reduction
-        self.reduced: list[Entry] = []  # its part of the results. A later entry replaces an earlier
         self.laps: collections.deque[Lap] = collections.deque(maxlen=_MOST_LAPS)
-        # These three are by a parameter's `id`. `divisors` has those that are not the ranks' number.
+        # These two are by a parameter's `id`. A divisor is listed only if the user has set one.
         self.counts: collections.Counter[int] = collections.Counter()  # of its reductions
         self.divisors: dict[int, float] = {}
-        # The gradients that are no independent samples, such as Partial ones.
+        # The `id`s of the gradients that are no independent samples, such as Partial ones.
         self.dependent: set[int] = set()
         self.microbatches = 1  # by which a pipeline has divided the gradients after the reduction
-        self.seals = 0  # how often it has been sealed
+        # The number of its last reducing backward among those of all ledgers in this process.
+        # Data-parallel peers reduce together, and so have the same number.
+        self.position = 0
         self.captured = False  # whether its last reduction was captured in a CUDA graph
         self.measures = False  # see [Note: the norm of the reduced gradient]
         self._parameters: dict[int, nn.Parameter] = {}  # those that have figures
         self._versions: list[int | None] | None = None  # while it is sealed, one for each of those
-        self._unsealed = False  # whether a reduction has been counted since the last seal
+        self._counted = False  # whether a reduction has been counted since the last seal
         self._dropped_any = False  # whether the model's first gradient is gone
+        # This rank's part of the reduced gradients: those that were stepped in backward, and the
+        # others if they were measured at the seal.
+        self._stepped: list[Entry] = []
+        self._measured: list[Entry] | None = None
 
     # For the front ends
 
     def open(self) -> None:
-        """Call it before a backward writes `.grad`. See [Note: the life of a gradient's figures]."""
-        if (versions := self._versions) is None:
+        """Call it before anything writes `.grad`. See [Note: the life of a gradient's figures]."""
+        if self._versions is None:
             return
-        self._versions, self.reduced = None, []
-        kept, changed = False, set()
-        if not self._all_freed():
-            for key, old, new in zip(self._parameters, versions, self._present_versions()):
-                if old is not None and old != new:
-                    changed.add(key)
-                kept |= old is not None and old == new
+        changed = self._changed()
+        kept = len(self._versions) - self._versions.count(None) - len(changed)
+        if (changed or not kept) and Ledger.before_drop is not None:
+            Ledger.before_drop(self)
         if not kept:
             self.clear()
         elif changed:
             self._drop(changed)
+        self._versions, self._stepped = None, []
         if len(self.sent) > _MOST_ENTRIES:
             self._add_up()
 
     def clear(self) -> None:
         """Drop all figures."""
         self._dropped_any |= bool(self._parameters)
-        self.sent, self.reduced, self.divisors, self.dependent = [], [], {}, set()
-        self._parameters, self._versions, self._unsealed = {}, None, False
-        self.microbatches = 1
+        self.sent, self.divisors, self.dependent, self.microbatches = [], {}, set(), 1
+        self._parameters, self._versions, self._counted = {}, None, False
+        self._stepped, self._measured = [], None
         self.counts.clear()
         self.laps.clear()
-
-    def clear_if_freed(self) -> None:
-        """Drop the figures if `zero_grad` has come since a backward that did not seal them."""
-        if self._versions is None and self._parameters and self._all_freed():
-            self.clear()
 
     def add(
         self, parameters: Sequence[nn.Parameter], squares: torch.Tensor, ignored: Iterable[int] = ()
@@ -113,26 +107,27 @@ class Ledger:
         self.sent.append(Entry(tuple(map(id, parameters)), squares, frozenset(ignored)))
 
     def count(self, parameters: Sequence[nn.Parameter], divisor: float | None = None) -> None:
-        """Note one reduction of `parameters`, whose sum is divided by `divisor` if that is given."""
+        """Note one reduction of `parameters`, whose sum is divided by `divisor` if one is given."""
         keys = list(map(id, parameters))
         self._parameters.update(zip(keys, parameters))
         self.counts.update(keys)
-        self._unsealed, self.captured = True, capture.capturing()
+        self._counted, self.captured = True, capture.capturing()
         if divisor is not None:
             self.divisors.update(dict.fromkeys(keys, divisor))
 
-    def measure_reduced(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Keep the norms of these parameters' gradients, which have just been reduced."""
-        self.reduced += self.measure_gradients(parameters)
+    def before_stepping(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Measure these reduced gradients, which an optimiser is about to free in backward."""
+        self._stepped += self.measure_gradients(parameters)
 
     def seal(self) -> None:
         """Note that `.grad` is complete, and safe to read on the current stream."""
-        if self._unsealed:
-            self._unsealed, self.seals = False, self.seals + 1
+        if self._versions is None and self._parameters:
             self._versions = self._present_versions()
+        if self._counted:
+            self._counted, self.position, self._measured = False, next(_seals), None
             pipelining.listen_to_scaling(self)
             if self.measures or not self._dropped_any:
-                self.measure_reduced(self._parameters.values())
+                self._measured = self.measure_gradients(self._parameters.values())
 
     def end_lap(self) -> None:
         """Count the clock's lap for the present gradients, and end it."""
@@ -143,17 +138,27 @@ class Ledger:
         """Follow a pipeline stage that has divided the gradients of `parameters`, given by `id`."""
         if self._versions is not None and not self._parameters.keys().isdisjoint(parameters):
             self._versions, self.microbatches = self._present_versions(), microbatches
-            self.reduced = [e._replace(squares=e.squares / microbatches**2) for e in self.reduced]
+            if self._measured is not None:
+                scale = microbatches**-2
+                self._measured = [e._replace(squares=e.squares * scale) for e in self._measured]
 
     # For the readers
 
-    def condition(self) -> Condition:
-        """Whether `.grad` still holds what the last backward left there."""
-        if self._all_freed():
-            return Condition.FREED
-        pairs = zip(self._versions or (), self._present_versions())
-        changed = any(old is not None and old != new for old, new in pairs)
-        return Condition.CHANGED if changed else Condition.INTACT
+    @property
+    def complete(self) -> bool:
+        """Whether it has figures, and every reduction that they cover has ended."""
+        return self._versions is not None
+
+    def reduced(self) -> list[Entry] | None:
+        """This rank's part of the reduced gradient, or None if that is gone and was not measured.
+
+        See [Note: the norm of the reduced gradient].
+        """
+        late = bool(self._changed())
+        self.measures |= late
+        if self._measured is not None:
+            return self._stepped + self._measured
+        return None if late else self._stepped + self.measure_gradients(self._parameters.values())
 
     def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The sum of squares of this rank's part of each of `tensors`, which share a device."""
@@ -169,16 +174,18 @@ class Ledger:
                 by_device[local_of(gradient).device][id(parameter)] = gradient
         return [Entry(tuple(each), self.measure([*each.values()])) for each in by_device.values()]
 
-    def _all_freed(self) -> bool:
-        return all([parameter.grad is None for parameter in self._parameters.values()])
-
     def _present_versions(self) -> list[int | None]:
         gradients = [parameter.grad for parameter in self._parameters.values()]
         return [None if each is None else version_of(each) for each in gradients]
 
+    def _changed(self) -> set[int]:
+        """The `id`s of the parameters whose gradient has been freed or written since the seal."""
+        triples = zip(self._parameters, self._versions or (), self._present_versions())
+        return {key for key, old, new in triples if old is not None and old != new}
+
     def _drop(self, keys: set[int]) -> None:
         """Drop the figures of some parameters, as when only one of two optimisers has stepped."""
-        self._dropped_any = True
+        self._dropped_any, self._measured = True, None
         entries = [e._replace(ignored=e.ignored | keys.intersection(e.keys)) for e in self.sent]
         self.sent = [entry for entry in entries if not entry.ignored.issuperset(entry.keys)]
         self.dependent -= keys
@@ -195,3 +202,27 @@ class Ledger:
             Entry(keys, torch.stack(parts).sum(0) if len(parts) > 1 else parts[0], ignored)
             for (keys, ignored), parts in alike.items()
         ]
+
+
+def to_host(entries: Sequence[Entry]) -> list[Entry]:
+    """`entries` as one on the CPU for each device. Wait for the current stream before reading."""
+    by_device = collections.defaultdict(list)
+    for entry in entries:
+        by_device[entry.squares.device].append(entry)
+    found = []
+    for same in by_device.values():
+        # No parameter has the `id` 0, so that can stand for all the sums that do not count.
+        keys = tuple(0 if key in e.ignored else key for e in same for key in e.keys)
+        squares = torch.cat([entry.squares[: len(entry.keys)] for entry in same])
+        found.append(Entry(keys, squares.to("cpu", non_blocking=True), frozenset([0])))
+    return found
+
+
+def totals(entries: Iterable[Entry]) -> dict[int, float]:
+    """The total of `entries` for each parameter, by its `id`. It synchronises with a device."""
+    found: dict[int, float] = {}
+    for keys, squares, ignored in entries:
+        for key, value in zip(keys, squares.tolist()):
+            if key not in ignored:
+                found[key] = found.get(key, 0.0) + value
+    return found

@@ -1,22 +1,13 @@
 """The interface through which tools such as `explain` query any front end."""
 
 import abc
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from .._plan.policy import ReducePolicy
 from .bucket import Bucket
+from .ledger import Ledger
 from .writer import GradWriter, Stepper
-
-
-class Watched(NamedTuple):
-    """What `watch=True` noted in one reduction: whether each gradient held an inf or NaN."""
-
-    parameters: Sequence[nn.Parameter]
-    nonfinite: torch.Tensor  # one flag for each parameter, and maybe more after those
 
 
 def failure() -> RuntimeError:
@@ -61,15 +52,7 @@ class Reducer(abc.ABC):
         """The parameters whose gradients stay sparse, and so travel outside the buckets."""
         return []
 
+    @property
     @abc.abstractmethod
-    def watched(self) -> list[Watched]:
-        """What `watch=True` noted in each reduction of the last backward."""
-
-    def nonfinite(self) -> list[nn.Parameter]:
-        """The parameters for which this rank sent an inf or NaN in the last backward."""
-        return [
-            parameter
-            for parameters, flags in self.watched()
-            for parameter, flag in zip(parameters, flags.tolist())
-            if flag
-        ]
+    def ledger(self) -> Ledger | None:
+        """What `watch=True` has measured. It may be None before the first forward."""

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardsync_kernels.torch_ops import holds_nonfinite
-
 from .._comm.algorithms import Packed
 from .._plan.bucket import Inputs, Stage
 from .._torch.autograd import profiled
@@ -16,6 +14,7 @@ from . import local
 from .bucket import Bucket
 from .row import ResultRow
 from .tp_scatter import tp_scatter
+from .watched import Watched
 
 Targets = Sequence[torch.Tensor]
 
@@ -45,7 +44,7 @@ class Reduction:
     ) -> None:
         self.bucket, self.progress = bucket, _FILLING
         self.tensors = list(gradients)  # plain and local, and from `pack` on followed by the flags
-        self.watch: torch.Tensor | None = None  # for each tensor: this rank's held an inf or NaN
+        self.watched = Watched(bucket.spec) if bucket.spec.policy.watch else None
         # By a tensor's index: the summed flags, and the sums that later stages have yet to finish.
         self.sums: dict[int, torch.Tensor] = {}
         self.row: ResultRow | None = None  # if the plan keeps the sums in one row
@@ -69,8 +68,6 @@ class Reduction:
         self.plan, bucket.inputs, bucket.tp_scatters = bucket.plan(inputs), inputs, []
         self._own_flags, self._divide_factor = flags, divide_factor
         self.tensors += [f.encode(own, inputs.dtype, device) for f, own in zip(bucket.flags, flags)]
-        if bucket.spec.policy.watch:
-            self.watch = torch.zeros(len(self.tensors), dtype=torch.uint8, device=device)
         if not (self._preparations and any(each.steps for each in self._preparations.values())):
             self._pack(self.tensors)
             self.tensors = []
@@ -190,6 +187,8 @@ class Reduction:
         for index in unready:
             if (gradient := tensors[index]) is not None:
                 local.check(specs[index], gradient)
+        if self.watched is not None:
+            self.watched.before_resolving({i: t for i in unready if (t := tensors[i]) is not None})
         for index in unready:
             spec, gradient = specs[index], tensors[index]
             if isinstance(gradient, DTensor):
@@ -208,13 +207,11 @@ class Reduction:
         # Sums that stay in their row get no kernel after the backend's, so pack divides for them.
         scale = 1 / (self._divide_factor or plan.spec.data_ranks) if plan.in_row else None
         lasting = plan.in_row and plan.spec.op == "all-reduce"
+        watch = None if self.watched is None else self.watched.for_pack(len(tensors))
         for stage in plan.data:
             picked = tensors if len(plan.data) == 1 else _pick(stage, tensors, None)
             collective = self.bucket.collective(stage.collective)
-            self._packed.append(collective.pack(picked, self.watch, scale, lasting, self._at_once))
-        for index, preparation in self._preparations.items() if self.watch is not None else ():
-            if preparation.steps and (own := self.tensors[index]) is not None:
-                self.watch[index] = holds_nonfinite(own)  # type: ignore[index]  # pack saw the peers' too
+            self._packed.append(collective.pack(picked, watch, scale, lasting, self._at_once))
 
 
 def _pick(stage: Stage, tensors: Sequence[torch.Tensor | None], blank: torch.Tensor | None) -> list:

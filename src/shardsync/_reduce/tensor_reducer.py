@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     average: bool = True
     collective: Collective | None = None  # None if the backend reduces one span where it lies
     in_place: bool = False  # the collective takes one span where it lies, with no packing
-    watch: torch.Tensor | None = None  # in a result of `mean`, what `watch=True` noted by span
+    watch: torch.Tensor | None = None  # in a result of `mean`, each span's sum of squares
 
     @property
     def native(self) -> bool:
@@ -71,8 +71,8 @@ class TensorReducer:
     def reduce(self, piece: Piece, views: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """Overwrite `views`, one for each span, on the current stream. Collective.
 
-        The view of a whole tensor has its shape, and that of a part is flat. Returns what
-        `watch=True` has noted.
+        The view of a whole tensor has its shape, and that of a part is flat. Under
+        `watch=True` it returns each view's sum of squares from before the reduction.
         """
         axis, collective, watch = self.axis, piece.collective, None
         with profiled("bucket", "tensors"):
@@ -84,7 +84,7 @@ class TensorReducer:
                 collective.finish_in_place(views[0])
             else:
                 if self._resources.policy.watch:
-                    watch = torch.zeros(len(views), dtype=torch.uint8, device=axis.device)
+                    watch = torch.zeros(len(views), dtype=torch.float64, device=axis.device)
                 packed = collective.pack(views, watch, skippable=True)
                 targets: Any = packed.unpacked or views  # the same, with their addresses looked up
                 collective.finish(packed, targets, [False] * len(views))

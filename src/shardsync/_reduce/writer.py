@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._torch.tensors import local_of
+from .ledger import Ledger
 
 
 class Param(Protocol):
@@ -40,6 +41,7 @@ class GradWriter:
     """Writes a reducer's results to `.grad`. A `stepper`, if set, then applies and frees them."""
 
     stepper: Stepper | None = None
+    ledger: Ledger | None = None  # under `watch=True`
 
     def write(
         self,
@@ -61,4 +63,6 @@ class GradWriter:
                 then(parameter)
             written.append(parameter)
         if self.stepper is not None and written:
+            if self.ledger is not None:
+                self.ledger.before_stepping(written)
             self.stepper.step(written)

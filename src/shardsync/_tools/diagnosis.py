@@ -1,6 +1,7 @@
 """`check_replicas` and `find_nonfinite`."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -9,10 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .._reduce.ledger import totals
 from .._torch import capture
 from .._torch.tensors import local_of
 from .ownership import Line, Ownership, ReplicatedOver
-from .reducers import names_of, reducers_of
+from .reducers import ledgers_of, names_of
 
 _T = TypeVar("_T")
 _MAX_LISTED = 8
@@ -59,8 +61,9 @@ def check_replicas(model: nn.Module, *, replicated_over: ReplicatedOver | None =
 
 
 def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
-    """The global ranks that sent an inf or NaN in `model`'s last backward, by parameter name.
+    """The global ranks that sent an inf or NaN for `model`'s gradients, by parameter name.
 
+    It covers every microbatch since the last `zero_grad`, and can be asked until the next backward.
     Every rank of the job must call it; all get one answer.
 
     Args:
@@ -72,15 +75,11 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
     Raises:
         ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`.
     """
-    reducers = reducers_of(model, "find_nonfinite")
-    if not all(reducer.policy.watch for reducer in reducers):
-        raise ValueError(
-            "find_nonfinite needs reduce=shardsync.ReducePolicy(watch=True) on the whole model, "
-            "from before the backward. shardsync.attach and replicate can change the policy."
-        )
+    ledgers = ledgers_of(model, "find_nonfinite")
     capture.refuse("find_nonfinite", "Call it after the replay.")
     names = names_of(model)
-    noted = {id(parameter) for reducer in reducers for parameter in reducer.nonfinite()}
+    sent = totals(entry for ledger in ledgers for entry in ledger.sent)
+    noted = {key for key, squares in sent.items() if math.isnan(squares)}
     found: dict[str, list[int]] = {}
     for rank, theirs in enumerate(from_everyone([n for i, n in names.items() if i in noted])):
         for name in theirs:
@@ -103,8 +102,9 @@ def _report(model: nn.Module, stated: ReplicatedOver | None) -> dict[tuple[str, 
         return tuple((name, min(ranks)) for name, ranks in lines)
 
     report = {}
-    for name, parameter, _, shard, span, reduced_over, _ in Ownership([model], stated).holdings:
-        gradient, axes = parameter.grad, (brief(span), brief(reduced_over))
+    for holding in Ownership([model], stated).holdings:
+        name, parameter, shard = holding.name, holding.parameter, holding.shard
+        gradient, axes = parameter.grad, (brief(holding.span), brief(holding.reduced_over))
         report["parameter", name] = _Copy(shard, _checksum(parameter), *axes)
         # A gradient that is still Partial is meant to differ.
         if not isinstance(gradient, DTensor) or gradient.placements == parameter.placements:  # type: ignore[attr-defined]

@@ -42,6 +42,8 @@ class Holding(NamedTuple):
     span: tuple[Line, ...]  # the axes over which the pieces and their copies lie
     reduced_over: tuple[Line, ...]  # those of them on which something keeps the copies equal
     stated: bool  # whether `replicated_over` names it, so that no rank outside `span` has a copy
+    data: tuple[Line, ...]  # the data-parallel axes, over which its gradient is averaged
+    data_shards: int  # into how many pieces FSDP2 has cut it
 
 
 class Ownership:
@@ -56,6 +58,7 @@ class Ownership:
         # By a parameter's `id`: the axes on which FSDP2, DDP or `replicate` reduces it, and those
         # on which `mark_partial` has it summed.
         self._data, self._marked = dict[int, list[Line]](), dict[int, list[Line]]()
+        self._data_shards: dict[int, int] = {}
         self._ignored: set[int] = set()  # the `id` of each parameter on an ignore list
         self.meshes: dict[DeviceMesh, None] = {}
         for model in models:
@@ -88,8 +91,11 @@ class Ownership:
                 span = (*reduced, *model_parallel)
             span = tuple(dict.fromkeys(span))
             self.holdings.append(
-                Holding(name, parameter, *_shard(parameter), span, reduced, key in stated)
-            )
+                Holding(
+                    name, parameter, *_shard(parameter), span, reduced, key in stated,
+                    tuple(self._data.get(key, ())), self._data_shards.get(key, 1),
+                )
+            )  # fmt: skip
 
     def _read(self, model: nn.Module) -> dict[int, tuple[str, nn.Parameter]]:
         """Note what reduces each of `model`'s parameters, and return them with their names by `id`.
@@ -100,7 +106,9 @@ class Ownership:
         for group in groups_of(*model.modules()):
             axes = filter(None, map(group.data_group, ("shard", "replicate")))
             lines = [_line(axis_name(mesh, dim, "dp"), each) for mesh, dim, each in axes]
+            shards = 1 if group.data_group("shard") is None else len(lines[0].ranks)
             for param in group.params():
+                self._data_shards[id(param.parameter)] = shards
                 sharded.update(dict.fromkeys(param.places, param.parameter))
                 self._data[id(param.parameter)] = lines
         for reducer in ddp_reducers_of(model):

@@ -9,6 +9,7 @@ from .._ddp import attached
 from .._ddp.reducer import DDPReducer
 from .._ddp.registry import OWNER
 from .._fsdp.trigger import reducer_of, trigger_of
+from .._reduce.ledger import Ledger
 from .._reduce.reducer import Reducer
 from .._torch.fsdp_group import groups_of
 
@@ -34,6 +35,17 @@ def reducers_of(model: nn.Module, caller: str) -> list[Reducer]:
             "Call shardsync.attach, fully_shard or replicate on it first."
         )
     return reducers
+
+
+def ledgers_of(model: nn.Module, caller: str) -> list[Ledger]:
+    """What `watch=True` has measured in `model`. If it is not watched, the error names `caller`."""
+    reducers = reducers_of(model, caller)
+    if not all(reducer.policy.watch for reducer in reducers):
+        raise ValueError(
+            f"{caller} needs reduce=shardsync.ReducePolicy(watch=True) on the whole model, "
+            "from before the backward. shardsync.attach and replicate can change the policy."
+        )
+    return list(dict.fromkeys(filter(None, (reducer.ledger for reducer in reducers))))
 
 
 def names_of(model: nn.Module) -> dict[int, str]:

@@ -6,6 +6,7 @@ All-gather, prefetch, resharding and checkpoints stay torch's.
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +23,7 @@ from .version import require
 
 # The attributes that must exist. Assigning to one that torch has renamed would raise no error.
 _GROUP_NAMES = """post_backward pre_backward pre_forward finalize_backward reshard fsdp_params
-    mesh_info comm_ctx reduce_grads all_reduce_grads reshard_after_backward
+    unshard wait_for_unshard mesh_info comm_ctx reduce_grads all_reduce_grads reshard_after_backward
     gradient_divide_factor _training_state _all_reduce_hook _all_reduce_hook_stream
     _reduce_scatter_comm _all_gather_result _post_forward_indices _module_fqn"""
 _STATE_NAMES = "_training_state _state_ctx _comm_ctx _register_pre_backward_hook _modules"
@@ -325,8 +326,22 @@ class ParamGroup:
             inner._set_unsharded_grad_dtypes = set_unsharded_grad_dtypes
         state._register_pre_backward_hook = register_pre_backward_hook
 
+    def time_gathers(self, waiting: Callable[[], Any] | None) -> None:
+        """Run each all-gather, and each wait for one, inside `waiting()`. None ends that."""
+        inner = self._inner
+
+        def timed(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with waiting():  # type: ignore[misc]
+                stock(inner, *args, **kwargs)
+
+        for name in ("unshard", "wait_for_unshard"):
+            vars(inner).pop(name, None)
+            if waiting is not None:
+                vars(inner)[name] = functools.partial(timed, getattr(type(inner), name))
+
     def uninstall(self) -> None:
-        """Undo `install`."""
+        """Undo `install` and `time_gathers`."""
+        self.time_gathers(None)
         names = "_shardsync pre_forward pre_backward post_backward finalize_backward"
         for name in (*names.split(), "_reset_iter_state", "_set_unsharded_grad_dtypes"):
             vars(self._inner).pop(name, None)

@@ -3,12 +3,15 @@
 Schedules such as zero-bubble split backward into an "input" and a "weight" pass. Both run through
 `torch.autograd.grad`, and the second adds to `.grad` by hand. A stage does not tell its modules
 which pass it is running, so its method for backward is wrapped.
+
+Under `watch=True`, two more are wrapped: the schedules' wait for another stage, and the division of
+a stage's gradients by the number of microbatches.
 """
 
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
@@ -58,3 +61,65 @@ def _wrap_stages(module: Any) -> None:
             return stock(stage, backward_type, *args, **kwargs)
 
     module._PipelineStageBase.backward_maybe_with_nosync = backward
+
+
+class Waiter(Protocol):
+    """What times a rank's waiting."""
+
+    def waiting(self) -> AbstractContextManager[object]:
+        """A context for one wait."""
+
+
+class ScalingListener(Protocol):
+    """What must know when a stage divides its gradients."""
+
+    def after_scaling(self, parameters: Collection[int], microbatches: int) -> None:
+        """It is given the `id` of each of the stage's parameters, and the divisor."""
+
+
+_waiters: "weakref.WeakSet[Waiter]" = weakref.WeakSet()
+_scaling_listeners: "weakref.WeakSet[ScalingListener]" = weakref.WeakSet()
+
+
+def listen_to_waits(waiter: Waiter) -> None:
+    """Have `waiter` time each wait for another stage, for as long as it lives."""
+    if (module := sys.modules.get("torch.distributed.pipelining.schedules")) is not None:
+        _wrap_waits(module)
+        _waiters.add(waiter)
+
+
+def listen_to_scaling(listener: ScalingListener) -> None:
+    """Tell `listener` whenever a stage has divided its gradients, for as long as it lives."""
+    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
+        _wrap_scaling(module)
+        _scaling_listeners.add(listener)
+
+
+@functools.cache
+def _wrap_waits(module: Any) -> None:
+    require(module, "_wait_batch_p2p")
+    stock = module._wait_batch_p2p
+
+    @functools.wraps(stock)
+    def wait(*args: object, **kwargs: object) -> object:
+        with ExitStack() as stack:
+            for waiter in list(_waiters):
+                stack.enter_context(waiter.waiting())
+            return stock(*args, **kwargs)
+
+    module._wait_batch_p2p = wait
+
+
+@functools.cache
+def _wrap_scaling(module: Any) -> None:
+    require(module._PipelineStageBase, "scale_grads")
+    stock = module._PipelineStageBase.scale_grads
+
+    @functools.wraps(stock)
+    def scale_grads(stage: Any, grad_scale_factor: int) -> None:
+        stock(stage, grad_scale_factor)
+        parameters = set(map(id, stage.submod.parameters()))
+        for listener in list(_scaling_listeners):
+            listener.after_scaling(parameters, grad_scale_factor)
+
+    module._PipelineStageBase.scale_grads = scale_grads

@@ -95,3 +95,9 @@ def was_changed_in_place(tensor: torch.Tensor) -> bool:
 def identities(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     """Numbers that change if a tensor is replaced, even in place by `swap_tensors`."""
     return [id(getattr(tensor, "__dict__", None)) for tensor in tensors]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that rises with each in-place operation on `tensor`, or on its local part."""
+    local = local_of(tensor)
+    return tensor._version + (0 if local is tensor else local._version)
