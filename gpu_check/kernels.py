@@ -1,4 +1,7 @@
-"""The Triton kernels on odd and unaligned shapes, bit for bit against the reference."""
+"""The Triton kernels on odd and unaligned shapes, bit for bit against the reference.
+
+Sums of squares are not promised to the bit, so they are checked with a tolerance.
+"""
 
 import random
 import sys
@@ -10,6 +13,7 @@ from shardsync._plan.policy import select_kernels
 from shardsync_kernels import Kernels, Slot, Wire, plan, reference
 from shardsync_kernels.torch_ops import TorchKernels
 from shardsync_kernels.wire import NARROW_WIRES
+from tests.kernels.helpers import assert_sums
 from tests.support.tensors import FLOATS, Guarded, assert_same_bits, values
 
 from .results import checking
@@ -24,7 +28,7 @@ WORLD = 3  # whose rows, on every wire, start on 16-byte boundaries
 def run_all(
     kernels: Kernels, memory: Guarded, slots: Sequence[Slot], wire: Wire, seed: int
 ) -> list[torch.Tensor]:
-    """Run every kernel, and return all that they wrote. On an exact wire, check that too."""
+    """Run every kernel, and return the rows and targets. On an exact wire, check them too."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     layout, rank = plan(slots, WORLD, wire), rng.randrange(WORLD)
     key = torch.tensor(rng.getrandbits(63), device=memory.device) if wire.narrow else None
@@ -32,9 +36,10 @@ def run_all(
     tensors = [memory.copy(source, rng.random() < 0.4) for source in sources]
     sources[1] = tensors[1] = None
     rows, reordered = (memory.empty((WORLD, wire.units(layout.size)), wire.dtype) for _ in "ab")
-    watch = memory.copy(torch.zeros(len(slots), dtype=torch.uint8))
+    watch = memory.copy(torch.ones(len(slots), dtype=torch.float64))
     kernels.pack(layout, tensors, rows, wire, scale=0.25, key=key)
     kernels.pack(layout, tensors, reordered, wire, order=(2, 0, 1), key=key, watch=watch)
+    assert_sums(watch, 1 + reference.watch(sources, wire))
 
     before = [values(shape, rng.choice(FLOATS), generator) for shape in layout.shard_shapes(rank)]
     reduced, unpacked = ([memory.copy(old, rng.random() < 0.4) for old in before] for _ in "ab")
@@ -54,6 +59,7 @@ def run_all(
         kernels.pack(whole, tensors, row, wire, accumulate=True)
     joined = [memory.empty(shape, torch.float32, rng.random() < 0.4) for shape in whole.shapes]
     kernels.unpack(whole, row.chunk(WORLD, 1), wire, joined, [False] * len(slots))
+    assert_sums(kernels.measure(joined + reduced), reference.measure(joined + reduced))
     memory.check()
 
     if not wire.narrow:
@@ -61,7 +67,7 @@ def run_all(
         shards = reference.reduce(layout, rows.cpu(), rank, 3)
         for target, shard, old, adds in zip(reduced, shards, before, add):
             assert_same_bits(target, (old.float() + shard if adds else shard).to(old.dtype))
-    return [rows, reordered, watch.float(), relayed, *reduced, *unpacked, *from_peers, *joined]
+    return [rows, reordered, relayed, *reduced, *unpacked, *from_peers, *joined]
 
 
 def beyond_32_bits(kernels: Kernels) -> None:
@@ -71,9 +77,29 @@ def beyond_32_bits(kernels: Kernels) -> None:
     wire = Wire(torch.bfloat16)
     layout = plan([Slot(gradient.shape, 0)], 1, wire)
     rows, target = torch.empty_like(gradient).view(1, -1), torch.ones_like(gradient)
-    kernels.pack(layout, [gradient], rows, wire)
+    watch = torch.zeros(1, dtype=torch.float64, device="cuda")
+    kernels.pack(layout, [gradient], rows, wire, watch=watch)
+    assert watch.tolist() == kernels.measure([gradient]).tolist() == [49]
+    kernels.pack(layout, [gradient], rows.zero_(), wire)
     kernels.reduce(layout, [rows], wire, [target], [True])
     assert target[-2:].tolist() == [1, 8]
+
+
+def squares(kernels: Kernels, device: str, length: int) -> None:
+    """Sum squares that do not fit fp32, over tensors that many programs add to at once."""
+    sizes = [0.1, 3e38, 1e-30, 1e-40, torch.inf, torch.nan]
+    tensors = [
+        torch.full((length,), size, dtype=dtype, device=device)
+        for size in sizes
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    wire, want = Wire(torch.bfloat16), reference.measure(tensors)
+    layout = plan([Slot((length,), 0)] * len(tensors), WORLD, wire)
+    rows = torch.empty(WORLD, layout.size, dtype=wire.dtype, device=device)
+    watch = torch.zeros_like(want, device=device)
+    kernels.pack(layout, tensors, rows, wire, watch=watch)
+    assert_sums(watch, want)
+    assert_sums(kernels.measure(tensors), want)
 
 
 def cases(gpu: bool, sanitized: bool, rotated: bool) -> list[tuple[Wire, list[Slot]]]:
@@ -98,6 +124,9 @@ def main(device: str, sanitized: bool, rotated: bool) -> None:
                     got, run_all(TorchKernels(), Guarded("cpu"), slots, wire, seed), strict=True
                 ):
                     assert_same_bits(*pair)
+    if not (sanitized or rotated):
+        with checking("sums of huge and tiny squares"):
+            squares(kernels, device, 3_000_000 if gpu else 24)
     if gpu and not (sanitized or rotated) and torch.cuda.mem_get_info()[0] > 16 * 2**30:
         with checking("indices beyond 32 bits"):
             beyond_32_bits(kernels)

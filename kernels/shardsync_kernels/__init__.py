@@ -1,4 +1,4 @@
-"""shardsync's kernels: pack, reduce, relay and unpack. This is not a public interface.
+"""shardsync's kernels: pack, reduce, relay, unpack and measure. This is not a public interface.
 
 A bucket is a list of gradients that are reduced together. They travel in rows, which are flat
 buffers. `Layout` says where each gradient lies in a row, and `Wire` says how its values are stored.

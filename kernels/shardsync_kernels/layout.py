@@ -119,6 +119,18 @@ class Layout:
                     f"but its slot in the bucket has shape {tuple(shape)}"
                 )
 
+    def check_watch(self, watch: torch.Tensor | None, device: torch.device) -> None:
+        """Raise `ValueError` unless `watch` is None or can take a sum for each slot on `device`."""
+        if watch is None:
+            return
+        fits = watch.dim() == 1 and watch.numel() >= len(self.slots) and watch.is_contiguous()
+        if not fits or watch.dtype != torch.float64 or watch.device != device:
+            raise ValueError(
+                f"watch must be a contiguous float64 vector of at least {len(self.slots)} entries "
+                f"on {device}. It has dtype {watch.dtype}, shape {tuple(watch.shape)} and strides "
+                f"{watch.stride()}, and is on {watch.device}."
+            )
+
 
 def plan(slots: Sequence[Slot], world: int, *wires: Wire, parts: int = 1) -> Layout:
     """Lay out a bucket's rows.

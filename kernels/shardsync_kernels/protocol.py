@@ -12,7 +12,7 @@ Tensors = TypeVar("Tensors", Sequence[torch.Tensor], Sequence[torch.Tensor | Non
 
 
 class Kernels(Protocol):
-    """Moves values between tensors and a bucket's rows. All implementations give the same bits.
+    """Moves values between tensors and a bucket's rows. All implementations write the same bits.
 
     A reduce-scatter is `pack`, an exchange of rows, and `reduce`. A large all-reduce takes two
     steps. Each rank packs one row that is cut into equal parts, receives everyone's copy of one
@@ -96,10 +96,36 @@ class Kernels(Protocol):
             scale: Multiplies every value before it is rounded to `wire`.
             order: `order[i]` is the rank whose shards go to row `i`. By default it is `i`.
             key: Needed if `wire` is narrow.
-            watch: One byte for each slot. It is set to 1 if the slot holds an inf or NaN, in
-                skipped columns too, and is otherwise left alone.
+            watch: A contiguous float64 vector on the device of `out`, with at least an entry for
+                each slot. Each tensor's sum of squares is added to its entry. The sum is that of
+                `measure`, so it comes before `scale` and any rounding, and covers the whole tensor
+                once, skipped columns included. The entry also becomes NaN if a value times `scale`
+                overflows an exact wire, or overflows fp32 on its way to a narrow one.
             accumulate: Whether to add to `out`, which must then be on an exact wire.
             skip: Columns that nobody will read. They may or may not be written.
+
+        Raises:
+            ValueError: If a tensor does not fit its slot, or `watch` is not as described.
+        """
+
+    def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Give each tensor's sum of squares, which for complex values is the sum of `abs(x) ** 2`.
+
+        A sum is right to about one part in a million, however long the tensor is and however large
+        or small its values are. Its last bits may differ between implementations and between runs.
+        The call only reads, makes no large temporary, never blocks the host, and can be captured
+        in a CUDA graph.
+
+        Args:
+            tensors: At least one. They are strided, lie on one device, and are float or complex.
+                They may differ in dtype, and may be empty or not contiguous.
+
+        Returns:
+            A new float64 vector on that device. An entry is NaN exactly if its tensor holds an inf
+            or NaN. It is +inf if the sum overflows fp64, which only fp64 values can make it do.
+
+        Raises:
+            ValueError: If `tensors` is not as described.
         """
 
     def reduce(

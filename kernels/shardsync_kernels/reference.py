@@ -6,6 +6,7 @@ import torch
 from einops import rearrange, repeat
 
 from .layout import Layout
+from .wire import Wire
 
 
 def pack(
@@ -23,6 +24,27 @@ def pack(
         for rank, shard in enumerate(shards):
             rows[rank, offset : offset + shard.numel()] = rearrange(shard, "... -> (...)")
     return (rows * scale).to(dtype)
+
+
+def measure(tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    """Give each tensor's sum of squares, or NaN if it holds an inf or NaN. A missing one has 0."""
+    sums = torch.zeros(len(tensors), dtype=torch.float64)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            wide = tensor.to("cpu", torch.complex128 if tensor.is_complex() else torch.float64)
+            sums[index] = wide.abs().square().sum() if wide.isfinite().all() else torch.nan
+    return sums
+
+
+def watch(tensors: Sequence[torch.Tensor | None], wire: Wire, scale: float = 1.0) -> torch.Tensor:
+    """Give what `pack` adds to `watch`: `measure`, with NaN for a tensor that overflows `wire`."""
+    sums = measure(tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            scaled = tensor.to(wire.sum_dtype) * scale
+            if not (scaled if wire.narrow else scaled.to(wire.dtype)).isfinite().all():
+                sums[index] = torch.nan
+    return sums
 
 
 def exchange(sent: Sequence[torch.Tensor]) -> torch.Tensor:

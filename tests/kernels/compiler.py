@@ -87,7 +87,7 @@ def calls(wire, tensors, world, step):
     rows = torch.zeros(world, wire.units(layout.size), dtype=wire.dtype)
     targets = [torch.zeros(shape, dtype=dtype) for shape in layout.shard_shapes(step)]
     add = [bool(step)] * tensors
-    watch = torch.zeros(tensors, dtype=torch.uint8)
+    watch = torch.zeros(tensors, dtype=torch.float64)
     key, factor = torch.tensor(16**step) if wire.narrow else None, 1.0 + step
     kernels, order = triton_ops.TritonKernels(), (1, 0, *range(2, world))
 

@@ -17,6 +17,11 @@ buckets = st.lists(slots(), min_size=1, max_size=4)
 seeds = st.integers(0, 2**31)
 
 
+def assert_sums(got, want):
+    """Sums of squares are not promised to the bit, but to one part in a million."""
+    torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=0, equal_nan=True)
+
+
 def round_trip(path, tensors, wire, key=1):
     key = torch.tensor(key, device=path.device)
     layout = plan([Slot(t.shape) for t in tensors], 1, wire)

@@ -179,18 +179,6 @@ def test_a_tensor_that_does_not_fit_its_slot_is_refused_by_name(path):
         path.kernels.reduce(layout, [rows], wire, [oversized], [False])
 
 
-@pytest.mark.parametrize("wire", [Wire(torch.float16), Wire.named("int8")], ids=str)
-def test_pack_notes_the_slots_that_are_not_finite(path, wire):
-    tensors = [torch.ones(n, device=path.device) for n in (5000, 13, 64, 7, 9)]
-    tensors[0][4999], tensors[1][0], tensors[3][6] = -torch.inf, torch.nan, 1e6
-    layout = plan([Slot(t.shape, 0) for t in tensors], 2, wire)
-    rows = torch.empty(2, wire.units(layout.size), dtype=wire.dtype, device=path.device)
-    watch = torch.tensor([0, 0, 0, 0, 1], dtype=torch.uint8, device=path.device)
-    key = torch.tensor(0, device=path.device)
-    path.kernels.pack(layout, tensors, rows, wire, key=key, watch=watch)
-    assert watch.tolist() == [1, 1, 0, int(not wire.narrow), 1]  # 1e6 overflows fp16 only
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("scale", [1, 0.3])
 def test_numba_streams_large_buckets_with_the_same_bits(dtype, scale):

@@ -45,7 +45,7 @@ def test_each_argument_of_each_kernel(path, kind, offset):
             ),
         ]
     tensor, row = torch.ones(24), torch.ones(1, 32)
-    key, watch = torch.tensor(1), torch.zeros(3, dtype=torch.uint8)
+    key, watch = torch.tensor(1), torch.zeros(3, dtype=torch.float64)
     cases = [(call, [tensor, row]) for call in calls]
     cases += [
         (

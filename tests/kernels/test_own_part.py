@@ -119,16 +119,6 @@ def test_any_columns_can_be_skipped(path, slots, count, wire, seed):
     memory.check()
 
 
-def test_watch_sees_the_skipped_columns(path):
-    tensors = [torch.ones(64, device=path.device) for _ in range(4)]
-    tensors[0][3], tensors[3][5] = torch.inf, torch.nan
-    layout = plan([Slot((64,))] * 4, 1, FP32, parts=2)
-    row = torch.full((1, layout.size), torch.nan, device=path.device)
-    watch = torch.zeros(4, dtype=torch.uint8, device=path.device)
-    path.kernels.pack(layout, tensors, row, FP32, watch=watch, skip=range(128))
-    assert watch.tolist() == [1, 0, 0, 1]
-
-
 @pytest.mark.parametrize(
     ("dtype", "wire", "out_wire", "numba_can"),
     [

@@ -1,9 +1,9 @@
 """The kernels for the CPU, compiled by Numba.
 
 This file checks a call's arguments, turns them into the arrays of `tables`, and has `threads` run a
-kernel from `loops`. The kernels are built from `sums` and `tiles`, and those from `formats` and
-`intrinsics`. The rotated wires add `rotating`, which is built from `blocks`. `compiling` owns the
-cache on disk, and `tuning` holds the constants to tune.
+kernel from `loops`. The kernels are built from `sums`, `tiles` and `squares`, and those from
+`formats` and `intrinsics`. The rotated wires add `rotating`, which is built from `blocks`.
+`compiling` owns the cache on disk, and `tuning` holds the constants to tune.
 """
 
 from collections.abc import Iterable, Sequence
@@ -57,14 +57,26 @@ class NumbaKernels(TorchKernels):
                 scale=scale, order=order, key=key, watch=watch, accumulate=accumulate,
             )  # fmt: skip
             return
-        arguments = (
-            table.addresses, table.kinds, *tables.slots(layout, order),
-            addresses.of_rows(out, wire, layout.size, layout.world), form_of(wire), layout.size,
-            scale, _address(key), _address(watch), accumulate,
-        )  # fmt: skip
-        # `watch` has to see every value, and a narrow wire cannot be cut at any column.
-        for columns in _outside(layout, None if watch is not None or wire.narrow else skip):
-            threads.run(loops.pack, columns, layout.world, *arguments)
+        rows = addresses.of_rows(out, wire, layout.size, layout.world)
+        sources = (table.addresses, table.kinds, *tables.slots(layout, order))
+        options = (form_of(wire), layout.size, scale, _address(key), _address(watch), accumulate)
+        layout.check_watch(watch, out.device)
+        skip = None if wire.narrow else skip  # a narrow wire cannot be cut at any column
+        for columns in _outside(layout, skip):
+            threads.run(loops.pack, columns, layout.world, *sources, rows, *options)
+        if skip and watch is not None:
+            threads.run(loops.pack, skip, layout.world, *sources, 0, *options)
+
+    def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        table = tables.measured(tensors)
+        if table is None:
+            return super().measure(tensors)
+        sums = torch.zeros(len(tensors), dtype=torch.float64, device="cpu")
+        arguments = (table.addresses, table.kinds, table.ends, _address(sums))
+        threads.run(loops.measure, range(table.ends[-1]), 1, *arguments)
+        if table.others:
+            sums[table.others] = super().measure([tensors[index] for index in table.others])
+        return sums
 
     def reduce(
         self,

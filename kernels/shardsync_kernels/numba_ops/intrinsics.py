@@ -4,11 +4,12 @@ In each `@intrinsic`, the outer function gives the operation's types, and `gener
 Callers leave out the first argument. An address is a plain int64.
 """
 
+import functools
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import float32, int64, uint32
+from numba import float32, float64, int64, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -79,6 +80,17 @@ def fence(typing: Any) -> Any:
 
 
 @intrinsic
+def atomic_add(typing: Any, address: Any, value: Any) -> Any:
+    """Add `value` to the fp64 at `address`, without losing what other threads add at that time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.inttoptr(arguments[0], ir.DoubleType().as_pointer())
+        builder.atomic_rmw("fadd", place, arguments[1], "monotonic")
+
+    return numba.types.void(int64, float64), generate
+
+
+@intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Start loading the cache line at `address`. This never faults, whatever the address."""
 
@@ -114,23 +126,27 @@ _FLOATS = ir.VectorType(ir.FloatType(), STRIP)
 _PAIRS = ir.VectorType(_WORD, STRIP // 2)
 
 
-class _StripType(numba.types.Type):
-    """Numba's type for a strip."""
+class _VectorType(numba.types.Type):
+    """Numba's type for the LLVM vector type `vector`."""
+
+    def __init__(self, name: str, vector: Any) -> None:
+        super().__init__(name)
+        self.vector = vector
 
 
-@register_model(_StripType)
-class _StripModel(models.PrimitiveModel):
-    """Tells Numba that a strip is one LLVM vector."""
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    """Tells Numba that a value of a `_VectorType` is one LLVM vector."""
 
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, kind.vector)
 
 
-_strip = _StripType("shardsync_strip")
+_strip = _VectorType("shardsync_strip", _FLOATS)
 
 
 def _indices(order: list[int]) -> Any:
-    return ir.VectorType(_WORD, STRIP)(order)
+    return ir.VectorType(_WORD, len(order))(order)
 
 
 @intrinsic
@@ -197,3 +213,62 @@ def interleave(typing: Any, strip: Any) -> Any:
         return builder.shuffle_vector(arguments[0], arguments[0], _indices(order))
 
     return _strip(_strip), generate
+
+
+# Sums of squares in fp64. Their last bits are not promised, so LLVM may reorder and fuse the
+# operations. A running sum has half as many lanes as a strip, and so takes as many registers.
+
+_DOUBLES = ir.VectorType(ir.DoubleType(), STRIP // 2)
+_squares = _VectorType("shardsync_squares", _DOUBLES)
+
+
+def _plus_square(builder: Any, total: Any, value: Any) -> Any:
+    wide, flags = builder.fpext(value, total.type), ("reassoc", "contract")
+    return builder.fadd(total, builder.fmul(wide, wide, flags=flags), flags=flags)
+
+
+def _halves(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    orders = ([*range(half)], [*range(half, 2 * half)])
+    return [builder.shuffle_vector(vector, vector, _indices(order)) for order in orders]
+
+
+@intrinsic
+def add_square(typing: Any, total: Any, value: Any) -> Any:
+    """Add the square of one fp32 to the fp64 `total`. A loop of these can be vectorised."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _plus_square(builder, *arguments)
+
+    return float64(float64, float32), generate
+
+
+@intrinsic
+def no_squares(typing: Any) -> Any:
+    """Start a running sum of squares."""
+    return _squares(), lambda *_: _DOUBLES([0.0] * _DOUBLES.count)
+
+
+@intrinsic
+def add_squares(typing: Any, squares: Any, strip: Any) -> Any:
+    """Add the squares of the values of `strip` to a running sum."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        low, high = _halves(builder, arguments[1])
+        return _plus_square(builder, _plus_square(builder, arguments[0], low), high)
+
+    return _squares(_squares, _strip), generate
+
+
+@intrinsic
+def total_of(typing: Any, squares: Any) -> Any:
+    """Add up the lanes of a running sum."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = arguments[0]
+        while lanes.type.count % 2 == 0:
+            lanes = builder.fadd(*_halves(builder, lanes))
+        left = [builder.extract_element(lanes, _WORD(i)) for i in range(lanes.type.count)]
+        return functools.reduce(builder.fadd, left)
+
+    return float64(_squares), generate

@@ -7,23 +7,25 @@ what it has streamed past the cache.
 """
 
 import numpy
-from numba import int64, uint8
+from numba import int64
 
 from .compiling import kernel
 from .formats import FP32, itemsize
-from .intrinsics import fence, new_tile, pointer
+from .intrinsics import fence, new_tile
+from .squares import add_to_entry, sum_squares
 from .sums import divide, sum_rows, whole_strips
 from .tiles import (
     WRITE,
     clear,
     convert,
     gather,
+    gather_watched,
     move,
-    overflows,
     prefetch_bytes,
     store,
     store_mode,
     store_row,
+    watch_tile,
 )
 from .tuning import PREFETCH_TARGETS, TILE
 
@@ -53,6 +55,7 @@ def pack(
     """Write rank `order[i]`'s shards to row `i` of `out`. Each row has `size` values.
 
     `slots[s]` is a slot's offset, span and `Geometry`. `key` and `watch` are addresses, or 0.
+    If `out` is 0, the columns are only read, for the sake of `watch`.
     """
     tile, mode = new_tile(), store_mode(add, len(order) * size * itemsize(form))
     for slot in range(len(slots)):
@@ -60,22 +63,46 @@ def pack(
         line, run, step = slots[slot, 3], slots[slot, 4], slots[slot, 5]
         begin, end = max(first - offset, 0), min(last - offset, span)
         tensor = (addresses[slot], int64(kinds[slot]))
-        copies = kinds[slot] == form and scale == 1 and not (watch or add)
+        copies, total = kinds[slot] == form and scale == 1 and not add, 0.0
         for row in range(len(order) if begin < end else 0):
             skip, at = order[row] * step, row * size + offset
             shard = (outer, line, max(min(run, line - skip), 0), skip)
+            # A tensor that is not sharded goes whole to every row, and counts only in the first.
+            watched = watch != 0 and kinds[slot] != 0 and (row == 0 or step > 0)
+            if not (out or watched):
+                continue
             if copies:
-                target = out + (at + begin) * itemsize(form)
-                gather(target, form, tensor, shard, begin, end - begin, mode)
+                target = out + (at + begin) * itemsize(form) if out else 0
+                if watched:
+                    total += gather_watched(target, tensor, shard, begin, end - begin, mode)
+                else:
+                    gather(target, form, tensor, shard, begin, end - begin, mode)
                 continue
             for start in range(begin, end, TILE):
                 count = min(TILE, end - start)
                 # Numba would compile `gather` again for constants that are not cast.
                 gather(tile, int64(FP32), tensor, shard, start, count, int64(WRITE))
-                if watch and overflows(tile, count, scale, form):
-                    pointer(watch, uint8)[slot] = 1
-                store_row(tile, out, form, at + start, count, scale, key, mode)
+                if watched:
+                    total += watch_tile(tile, count, scale, form)
+                if out:
+                    store_row(tile, out, form, at + start, count, scale, key, mode)
+        if watch:
+            add_to_entry(watch, slot, total)
     fence()
+
+
+@kernel(f"{_TENSORS}, int64[::1], int64")
+def measure(first: int, last: int, addresses: Array, kinds: Array, ends: Array, sums: int) -> None:
+    """Add each tensor's sum of squares to its entry of the fp64 vector at the address `sums`.
+
+    The columns are those of all the tensors laid end to end, and tensor `i` ends at `ends[i]`.
+    """
+    for index in range(len(ends)):
+        offset, kind = ends[index - 1] if index else 0, int64(kinds[index])
+        begin, end = max(first, offset), min(last, ends[index])
+        if begin < end:
+            source = addresses[index] + (begin - offset) * itemsize(kind)
+            add_to_entry(sums, index, sum_squares(source, kind, end - begin))
 
 
 @kernel(f"{_TARGETS}, int64[:, ::1], int64[::1], int64, int64, int64, float32")

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -9,6 +10,7 @@ import torch
 from .. import addresses
 from ..addresses import KINDS
 from ..layout import Layout, per_layout
+from ..torch_ops.squares import in_memory_order
 from ..wire import Wire
 
 
@@ -65,6 +67,42 @@ def tensor_table(
     found = addresses.of(table.dense if rank is None else tensors)
     table.addresses, table.kinds = _int64(found), numpy.frombuffer(kinds, numpy.uint8)
     return table
+
+
+class Measured(NamedTuple):
+    """The tensors of one call of `measure`."""
+
+    addresses: numpy.ndarray
+    kinds: numpy.ndarray
+    ends: numpy.ndarray  # the running total of their sizes, in which `others` count as empty
+    others: list[int]  # the tensors that have gaps or another dtype, and so are left to torch
+
+
+def measured(tensors: Sequence[torch.Tensor]) -> Measured | None:
+    """Describe tensors to `loops.measure`.
+
+    Args:
+        tensors: The caller must keep them until the kernel has run.
+
+    Returns:
+        The description. It is None if there are no tensors, or if one is not a strided float or
+        complex tensor on the CPU.
+
+    Raises:
+        ValueError: If a tensor has no memory.
+    """
+    if not tensors or not all([t.is_cpu and t.layout is torch.strided for t in tensors]):
+        return None
+    kinds = bytearray([
+        KINDS.get(t.dtype, 0) if t.is_contiguous() or in_memory_order(t).is_contiguous() else 0
+        for t in tensors
+    ])  # fmt: skip
+    others = [index for index, kind in enumerate(kinds) if not kind] if 0 in kinds else []
+    if not all(tensors[i].is_floating_point() or tensors[i].is_complex() for i in others):
+        return None
+    sizes = [tensor.numel() if kind else 0 for tensor, kind in zip(tensors, kinds)]
+    found = _int64(addresses.of(tensors))
+    return Measured(found, numpy.frombuffer(kinds, numpy.uint8), _int64(sizes).cumsum(), others)
 
 
 def flags(layout: Layout, accumulate: Sequence[bool]) -> numpy.ndarray:

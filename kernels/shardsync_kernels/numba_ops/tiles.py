@@ -6,6 +6,8 @@ Tiles, tensors and rows are all passed as addresses. `at` is a position in a row
 On a coded wire, `at` and `count` are multiples of `QUANT_BLOCK`.
 """
 
+import math
+
 import numpy
 from numba import float32, int8, int32, int64, uint8, uint16, uint32
 
@@ -33,7 +35,8 @@ from .formats import (
 )
 from .intrinsics import LINE, from_bits, memcpy, new_tile, pointer, prefetch, stream_line, to_bits
 from .rotating import load_rotated, store_rotated
-from .tuning import STREAM_BYTES
+from .squares import stream_and_sum_squares, sum_squares
+from .tuning import STREAM_BYTES, TILE
 
 # The ways to store values. STREAM writes past the cache. An ordinary store first reads the line
 # that it overwrites, which is wasted on data that will not be used again soon.
@@ -133,6 +136,14 @@ def convert(target: int, kind: int, source: int, source_kind: int, count: int, m
 
 
 @inner
+def _locate(tensor: tuple[int, int], shard: Shard, position: int) -> tuple[int, int]:
+    """Give the address of a position in a flattened shard, and the values left in its run."""
+    (address, kind), (_, line, run, skip) = tensor, shard
+    lines, place = divmod(position, run)
+    return address + (lines * line + skip + place) * itemsize(kind), run - place
+
+
+@inner
 def gather(
     target: int, form: int, tensor: tuple[int, int], shard: Shard, start: int, count: int, mode: int
 ) -> None:
@@ -141,13 +152,11 @@ def gather(
     `tensor` is an address and a kind. `form` is either that kind or FP32. Positions beyond the
     shard's end, and all those of a missing tensor, are zeros.
     """
-    (address, kind), (outer, line, run, skip) = tensor, shard
-    width, done = itemsize(form), 0
-    present = min(count, outer * run - start) if kind else 0
+    kind, width, done = tensor[1], itemsize(form), 0
+    present = min(count, shard[0] * shard[2] - start) if kind else 0
     while done < present:
-        lines, place = divmod(start + done, run)
-        source = address + (lines * line + skip + place) * itemsize(kind)
-        length = min(run - place, present - done)
+        source, length = _locate(tensor, shard, start + done)
+        length = min(length, present - done)
         if kind == form:
             move(target + done * width, source, length * width, mode)
         else:
@@ -157,12 +166,43 @@ def gather(
 
 
 @inner
-def overflows(tile: int, count: int, factor: float, form: int) -> bool:
-    """Say whether any of `tile * factor` is inf or NaN, or would round to inf on an exact wire."""
+def gather_watched(
+    target: int, tensor: tuple[int, int], shard: Shard, start: int, count: int, mode: int
+) -> float:
+    """Do as `gather` does in the tensor's own format, and give the values' sum of squares.
+
+    The tensor is not missing. If `target` is 0, nothing is written.
+    """
+    kind, width, done, total = tensor[1], itemsize(tensor[1]), 0, 0.0
+    present = min(count, shard[0] * shard[2] - start)
+    while done < present:
+        source, length = _locate(tensor, shard, start + done)
+        length, place = min(length, present - done), target + done * width
+        if target and mode == STREAM and kind != FP16:
+            total += stream_and_sum_squares(place, source, kind, length)
+        else:
+            length = min(length, TILE)  # so that the copy finds the values in the cache
+            total += sum_squares(source, kind, length)
+            if target:
+                move(place, source, length * width, mode)
+        done += length
+    if target:
+        clear(target + done * width, (count - done) * width)
+    return total
+
+
+@inner
+def watch_tile(tile: int, count: int, factor: float, form: int) -> float:
+    """Give the sum of squares of `tile`. It is not finite if `tile * factor` overflows `form`."""
+    total = sum_squares(tile, int64(FP32), count)
+    limit = FP16_OVERFLOW if form == FP16 else BF16_OVERFLOW if form == BF16 else INFINITY
+    # No value exceeds the norm, so only a tile whose norm comes near the limit needs a closer look.
+    if magnitude(float32(2 * math.sqrt(total) * factor)) < limit:
+        return total
     values, top = pointer(tile, float32), int32(0)
     for i in range(count):
         top = max(top, magnitude(values[i] * factor))
-    return top >= (FP16_OVERFLOW if form == FP16 else BF16_OVERFLOW if form == BF16 else INFINITY)
+    return total if top < limit else math.nan
 
 
 # Rows, on any wire. `codec` has the formulas of the narrow ones.

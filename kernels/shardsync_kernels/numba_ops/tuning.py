@@ -1,4 +1,4 @@
-"""The constants that decide how fast the CPU's kernels run. None of them changes a result.
+"""The constants that decide how fast the CPU's kernels run. None changes a value in a row.
 
 `python -m benchmarks.kernels` shows their effect. They are compiled into the kernels, and editing
 this file makes the next process compile again.
@@ -21,6 +21,9 @@ PREFETCH_ROWS = True
 
 # Whether `reduce` prefetches a target that it will add to, before it sums that target's tile.
 PREFETCH_TARGETS = True
+
+# How many bytes ahead of itself a sum of squares prefetches.
+SQUARES_AHEAD = 2048
 
 # Where a prefetch should put a line: 3 is the first-level cache, 2 the second and 1 the third.
 PREFETCH_LOCALITY = 3

@@ -9,6 +9,9 @@ from ..layout import Layout, index_table
 from ..protocol import Tensors
 from ..wire import Wire
 from . import arrange, sums
+from .squares import add_to_watch, measure
+
+__all__ = ["TorchKernels", "measure"]
 
 
 class TorchKernels:
@@ -40,6 +43,7 @@ class TorchKernels:
         skip: range | None = None,
     ) -> None:
         layout.check(tensors)
+        layout.check_watch(watch, out.device)
         # Rows that need more than a copy are first built in a temporary, in fp32 or wider.
         staged = scale != 1 or wire.narrow or order is not None or accumulate
         rows = out.new_empty((layout.world, layout.size), dtype=wire.sum_dtype) if staged else out
@@ -53,8 +57,10 @@ class TorchKernels:
             else:
                 codec.encode(rows, out, wire, key)
         if watch is not None:
-            slots = (rows if wire.narrow or accumulate else out).split(layout.spans, dim=1)
-            watch |= torch.stack([holds_nonfinite(slot) for slot in slots])
+            add_to_watch(watch, tensors, wire, scale)
+
+    def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return measure(tensors)
 
     def reduce(
         self,

@@ -15,7 +15,10 @@ __all__ = ["INTERPRETED", "TritonKernels"]
 
 
 class TritonKernels(TorchKernels):
-    """Implements `Kernels`, which documents the methods. Other dtypes go to torch's operations."""
+    """Implements `Kernels`, which documents the methods. Other dtypes go to torch's operations.
+
+    So does `measure`, since torch's foreach norm already reads many tensors in one launch.
+    """
 
     name = "triton"
 
@@ -45,12 +48,14 @@ class TritonKernels(TorchKernels):
         layout.check(tensors)
         addresses.check_rows([out], wire, layout.size, layout.world)
         addresses.check_memory(key, watch)
+        layout.check_watch(watch, out.device)
         dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
         table = None if order is None else index_table(layout, order, out.device)
-        block = launch.block_for(wire)
-        for count, leading in launch.launches(layout, addresses.words(dense), block, out.device):
+        block, words = launch.block_for(wire), addresses.words(dense)
+        stretch = block if watch is None else block * launch.tuning.watched_tiles
+        for count, leading in launch.launches(layout, words, stretch, out.device):
             arguments = (*leading, out, layout.size, table, watch, float(scale), key)
-            constants = (launch.narrow(wire), accumulate, block)
+            constants = (launch.narrow(wire), accumulate, block, stretch)
             launch.start(packing.pack_kernel, (count, layout.world), arguments, *constants)
 
     def reduce(

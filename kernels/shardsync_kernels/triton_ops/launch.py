@@ -35,6 +35,9 @@ class Tuning:
     # A kernel that reads peers' memory loops on this many programs, and leaves the GPU's other
     # multiprocessors to backward. Estimated as enough to fill NVLink, not measured.
     peer_programs: int = 32
+    # With `watch`, a program of pack moves this many tiles and makes one atomic addition for them
+    # all, since additions to one address take turns. Estimated as enough, not measured.
+    watched_tiles: int = 4
     shortcut: bool = True  # whether `start` skips Triton's dispatch for a variant that it has seen
 
 
