@@ -101,6 +101,26 @@ def test_pack_gives_nan_for_what_is_not_finite_on_the_wire(path, wire, scale, fi
     assert_sums(got, reference.watch(tensors, wire, scale))
 
 
+@on_numba
+def test_numba_measures_every_fp16(path):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    finite = every[every.isfinite()]
+    tensors = [*finite.view(-1, 64), *every.view(-1, 64)[::8]]
+    tensors += [torch.full((64,), value, dtype=torch.float16) for value in (math.inf, 2**-24)]
+    assert_sums(path.kernels.measure(tensors), reference.measure(tensors))
+
+
+@on_numba
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_numba_is_accurate_at_every_size_and_among_zeros(path, dtype):
+    """It sums in fp32 where that is safe, and these lie on both sides of each limit."""
+    sizes = torch.logspace(-40, 38, 200, dtype=torch.float64)[:, None]
+    dense, sparse = sizes.expand(-1, 2200).contiguous(), torch.zeros(200, 2200)
+    sparse[:, 2047:2048] = sizes
+    tensors = [*dense.to(dtype), *sparse.to(dtype)]
+    assert_sums(path.kernels.measure(tensors), reference.measure(tensors))
+
+
 def test_fp64_and_complex(path):
     rows = [[3, 4], [1e200, 1], [math.inf, 1], [1, math.nan]]
     real = [torch.tensor(row, dtype=torch.float64) for row in rows]

@@ -126,23 +126,19 @@ _FLOATS = ir.VectorType(ir.FloatType(), STRIP)
 _PAIRS = ir.VectorType(_WORD, STRIP // 2)
 
 
-class _VectorType(numba.types.Type):
-    """Numba's type for the LLVM vector type `vector`."""
-
-    def __init__(self, name: str, vector: Any) -> None:
-        super().__init__(name)
-        self.vector = vector
+class _StripType(numba.types.Type):
+    """Numba's type for a strip."""
 
 
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
-    """Tells Numba that a value of a `_VectorType` is one LLVM vector."""
+@register_model(_StripType)
+class _StripModel(models.PrimitiveModel):
+    """Tells Numba that a strip is one LLVM vector."""
 
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, kind.vector)
+        super().__init__(manager, kind, _FLOATS)
 
 
-_strip = _VectorType("shardsync_strip", _FLOATS)
+_strip = _StripType("shardsync_strip")
 
 
 def _indices(order: list[int]) -> Any:
@@ -215,60 +211,65 @@ def interleave(typing: Any, strip: Any) -> Any:
     return _strip(_strip), generate
 
 
-# Sums of squares in fp64. Their last bits are not promised, so LLVM may reorder and fuse the
-# operations. A running sum has half as many lanes as a strip, and so takes as many registers.
-
-_DOUBLES = ir.VectorType(ir.DoubleType(), STRIP // 2)
-_squares = _VectorType("shardsync_squares", _DOUBLES)
-
-
-def _plus_square(builder: Any, total: Any, value: Any) -> Any:
-    wide, flags = builder.fpext(value, total.type), ("reassoc", "contract")
-    return builder.fadd(total, builder.fmul(wide, wide, flags=flags), flags=flags)
-
-
-def _halves(builder: Any, vector: Any) -> list[Any]:
-    half = vector.type.count // 2
-    orders = ([*range(half)], [*range(half, 2 * half)])
-    return [builder.shuffle_vector(vector, vector, _indices(order)) for order in orders]
+# Sums of squares. Their last bits are not promised, so LLVM may fuse the operations.
 
 
 @intrinsic
-def add_square(typing: Any, total: Any, value: Any) -> Any:
-    """Add the square of one fp32 to the fp64 `total`. A loop of these can be vectorised."""
+def load_fp16_magnitudes(typing: Any, address: Any) -> Any:
+    """Load the magnitudes of a strip of fp16 values, in the order of `load_split_bf16`.
+
+    An fp16's bits, under three more exponent bits that are set, are an fp32 that is 2 ** 112 times
+    as large, or is the same inf or NaN. That gives a subnormal a leading one which it does not
+    have. `2 * x - 2 ** -14` takes it away again, and is less than `x` only for a subnormal.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _plus_square(builder, *arguments)
+        pairs = builder.load(builder.inttoptr(arguments[0], _PAIRS.as_pointer()), align=1)
+        even = builder.shl(pairs, _PAIRS([13] * _PAIRS.count))
+        odd = builder.lshr(pairs, _PAIRS([3] * _PAIRS.count))
+        bits = builder.shuffle_vector(even, odd, _indices([*range(STRIP)]))
+        bits = builder.and_(bits, bits.type([0x0FFFE000] * STRIP))
+        bits = builder.or_(bits, bits.type([0x70000000] * STRIP))
+        x = builder.fmul(builder.bitcast(bits, _FLOATS), _FLOATS([2.0**-112] * STRIP))
+        subnormal = builder.fsub(builder.fadd(x, x), _FLOATS([2.0**-14] * STRIP))
+        return builder.select(builder.fcmp_ordered("<", subnormal, x), subnormal, x)
 
-    return float64(float64, float32), generate
+    return _strip(int64), generate
 
 
 @intrinsic
-def no_squares(typing: Any) -> Any:
-    """Start a running sum of squares."""
-    return _squares(), lambda *_: _DOUBLES([0.0] * _DOUBLES.count)
-
-
-@intrinsic
-def add_squares(typing: Any, squares: Any, strip: Any) -> Any:
-    """Add the squares of the values of `strip` to a running sum."""
+def add_squares(typing: Any, sums: Any, strip: Any) -> Any:
+    """Add the square of each value of `strip` to the strip `sums`, in fp32."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        low, high = _halves(builder, arguments[1])
-        return _plus_square(builder, _plus_square(builder, arguments[0], low), high)
+        squares = builder.fmul(arguments[1], arguments[1], flags=["contract"])
+        return builder.fadd(arguments[0], squares, flags=["contract"])
 
-    return _squares(_squares, _strip), generate
+    return _strip(_strip, _strip), generate
 
 
 @intrinsic
-def total_of(typing: Any, squares: Any) -> Any:
-    """Add up the lanes of a running sum."""
+def total_of(typing: Any, strip: Any) -> Any:
+    """Add up the values of a strip, pairwise."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes = arguments[0]
         while lanes.type.count % 2 == 0:
-            lanes = builder.fadd(*_halves(builder, lanes))
+            half = lanes.type.count // 2
+            orders = (_indices([*range(half)]), _indices([*range(half, 2 * half)]))
+            lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, each) for each in orders))
         left = [builder.extract_element(lanes, _WORD(i)) for i in range(lanes.type.count)]
         return functools.reduce(builder.fadd, left)
 
-    return float64(_squares), generate
+    return float32(_strip), generate
+
+
+@intrinsic
+def add_square(typing: Any, total: Any, value: Any) -> Any:
+    """Add the square of one fp32 to the fp64 `total`. LLVM may reorder a loop of these."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide, flags = builder.fpext(arguments[1], ir.DoubleType()), ["reassoc", "contract"]
+        return builder.fadd(arguments[0], builder.fmul(wide, wide, flags=flags), flags=flags)
+
+    return float64(float64, float32), generate

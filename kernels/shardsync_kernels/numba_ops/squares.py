@@ -1,7 +1,8 @@
 """Sums of squares of values in memory.
 
-They are made in fp64, in which the square of an fp32 can neither overflow nor underflow. So a sum
-is finite exactly if all its values are.
+Short runs are summed in fp32, which is quick, and their sums are added in fp64. A run whose sum
+overflows fp32, or is so small that underflow may have changed it, is summed again in fp64, where
+the square of an fp32 can do neither. So a sum is finite exactly if all its values are.
 """
 
 import math
@@ -15,10 +16,11 @@ from .intrinsics import (
     add_square,
     add_squares,
     atomic_add,
+    empty_sum,
+    load_fp16_magnitudes,
     load_split_bf16,
     load_strip,
     memcpy,
-    no_squares,
     pointer,
     prefetch,
     stream_line,
@@ -26,18 +28,23 @@ from .intrinsics import (
 )
 from .tuning import SQUARES_AHEAD, STRIP
 
+# The values in a run. With 16 squares in each lane, its sum is right to one part in a million.
+RUN = 16 * STRIP
+# Underflow loses less than 2 ** -126 of each square, which is nothing beside a sum of this size.
+SMALLEST_SUM = 2.0**-90
+
 
 @inner
 def sum_squares(source: int, kind: int, count: int) -> float:
     """Give the sum of the squares of the `count` values at `source`."""
-    done = 0 if kind == FP16 else count - count % STRIP
+    done = count - count % STRIP
     total = _by_strips(int64(0), source, kind, done) if done else 0.0
     return total + _by_values(source + done * itemsize(kind), kind, count - done)
 
 
 @inner
 def stream_and_sum_squares(target: int, source: int, kind: int, count: int) -> float:
-    """Copy fp32 or bf16 values past the cache, and give the sum of their squares.
+    """Copy values past the cache, and give the sum of their squares.
 
     One loop does both, so the arithmetic runs while the copy waits for memory. Only whole lines
     can be streamed, so the two ends are copied plainly.
@@ -65,17 +72,43 @@ def add_to_entry(sums: int, index: int, total: float) -> None:
 
 @inner
 def _by_strips(target: int, source: int, kind: int, count: int) -> float:
-    """Sum whole strips of fp32 or bf16. Unless `target` is 0, also stream them there."""
-    squares = no_squares()
+    """Sum whole strips, a run at a time. Unless `target` is 0, also stream them there."""
+    width, total = itemsize(kind), 0.0
+    for start in range(0, count, RUN):
+        at, length = start * width, min(RUN, count - start)
+        quick = _in_fp32(target + at if target else 0, source + at, kind, length)
+        if SMALLEST_SUM <= quick < math.inf:
+            total += quick
+        elif not _all_zero(source + at, length * width):  # as is much of an embedding's gradient
+            total += _by_values(source + at, kind, length)
+    return total
+
+
+@inner
+def _in_fp32(target: int, source: int, kind: int, count: int) -> float:
+    """Sum one run of whole strips in fp32. Unless `target` is 0, also stream them there."""
+    sums = empty_sum()
     if kind == FP32:
         for at in range(0, 4 * count, 4 * STRIP):
-            squares = add_squares(squares, load_strip(source + at))
+            sums = add_squares(sums, load_strip(source + at))
             _pass_lines(target, source, at, int64(4 * STRIP))
+    elif kind == FP16:
+        for at in range(0, 2 * count, 2 * STRIP):
+            sums = add_squares(sums, load_fp16_magnitudes(source + at))
+            _pass_lines(target, source, at, int64(2 * STRIP))
     else:
         for at in range(0, 2 * count, 2 * STRIP):
-            squares = add_squares(squares, load_split_bf16(source + at))
+            sums = add_squares(sums, load_split_bf16(source + at))
             _pass_lines(target, source, at, int64(2 * STRIP))
-    return total_of(squares)
+    return total_of(sums)
+
+
+@inner
+def _all_zero(source: int, nbytes: int) -> bool:
+    halves, seen = pointer(source, uint16), uint16(0)
+    for i in range(nbytes // 2):
+        seen = uint16(seen | halves[i])
+    return seen == 0
 
 
 @inner
@@ -89,7 +122,7 @@ def _pass_lines(target: int, source: int, at: int, nbytes: int) -> None:
 
 @inner
 def _by_values(source: int, kind: int, count: int) -> float:
-    """Sum any number of values of any kind, in loops that LLVM vectorises as it sees fit."""
+    """Sum any number of values in fp64, in loops that LLVM vectorises as it sees fit."""
     wide, short, total = pointer(source, float32), pointer(source, uint16), float64(0)
     if kind == FP32:
         for i in range(count):

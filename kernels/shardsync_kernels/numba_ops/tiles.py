@@ -178,7 +178,7 @@ def gather_watched(
     while done < present:
         source, length = _locate(tensor, shard, start + done)
         length, place = min(length, present - done), target + done * width
-        if target and mode == STREAM and kind != FP16:
+        if target and mode == STREAM:
             total += stream_and_sum_squares(place, source, kind, length)
         else:
             length = min(length, TILE)  # so that the copy finds the values in the cache
