@@ -4,11 +4,12 @@ In each `@intrinsic`, the outer function gives the operation's types, and `gener
 Callers leave out the first argument. An address is a plain int64.
 """
 
+import functools
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import float32, int64, uint32
+from numba import float32, float64, int64, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -79,6 +80,17 @@ def fence(typing: Any) -> Any:
 
 
 @intrinsic
+def atomic_add(typing: Any, address: Any, value: Any) -> Any:
+    """Add `value` to the fp64 at `address`, without losing what other threads add at that time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.inttoptr(arguments[0], ir.DoubleType().as_pointer())
+        builder.atomic_rmw("fadd", place, arguments[1], "monotonic")
+
+    return numba.types.void(int64, float64), generate
+
+
+@intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Start loading the cache line at `address`. This never faults, whatever the address."""
 
@@ -130,7 +142,7 @@ _strip = _StripType("shardsync_strip")
 
 
 def _indices(order: list[int]) -> Any:
-    return ir.VectorType(_WORD, STRIP)(order)
+    return ir.VectorType(_WORD, len(order))(order)
 
 
 @intrinsic
@@ -197,3 +209,67 @@ def interleave(typing: Any, strip: Any) -> Any:
         return builder.shuffle_vector(arguments[0], arguments[0], _indices(order))
 
     return _strip(_strip), generate
+
+
+# Sums of squares. Their last bits are not promised, so LLVM may fuse the operations.
+
+
+@intrinsic
+def load_fp16_magnitudes(typing: Any, address: Any) -> Any:
+    """Load the magnitudes of a strip of fp16 values, in the order of `load_split_bf16`.
+
+    An fp16's bits, under three more exponent bits that are set, are an fp32 that is 2 ** 112 times
+    as large, or is the same inf or NaN. That gives a subnormal a leading one which it does not
+    have. `2 * x - 2 ** -14` takes it away again, and is less than `x` only for a subnormal.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = builder.load(builder.inttoptr(arguments[0], _PAIRS.as_pointer()), align=1)
+        even = builder.shl(pairs, _PAIRS([13] * _PAIRS.count))
+        odd = builder.lshr(pairs, _PAIRS([3] * _PAIRS.count))
+        bits = builder.shuffle_vector(even, odd, _indices([*range(STRIP)]))
+        bits = builder.and_(bits, bits.type([0x0FFFE000] * STRIP))
+        bits = builder.or_(bits, bits.type([0x70000000] * STRIP))
+        x = builder.fmul(builder.bitcast(bits, _FLOATS), _FLOATS([2.0**-112] * STRIP))
+        subnormal = builder.fsub(builder.fadd(x, x), _FLOATS([2.0**-14] * STRIP))
+        return builder.select(builder.fcmp_ordered("<", subnormal, x), subnormal, x)
+
+    return _strip(int64), generate
+
+
+@intrinsic
+def add_squares(typing: Any, sums: Any, strip: Any) -> Any:
+    """Add the square of each value of `strip` to the strip `sums`, in fp32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        squares = builder.fmul(arguments[1], arguments[1], flags=["contract"])
+        return builder.fadd(arguments[0], squares, flags=["contract"])
+
+    return _strip(_strip, _strip), generate
+
+
+@intrinsic
+def total_of(typing: Any, strip: Any) -> Any:
+    """Add up the values of a strip, pairwise."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = arguments[0]
+        while lanes.type.count % 2 == 0:
+            half = lanes.type.count // 2
+            orders = (_indices([*range(half)]), _indices([*range(half, 2 * half)]))
+            lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, each) for each in orders))
+        left = [builder.extract_element(lanes, _WORD(i)) for i in range(lanes.type.count)]
+        return functools.reduce(builder.fadd, left)
+
+    return float32(_strip), generate
+
+
+@intrinsic
+def add_square(typing: Any, total: Any, value: Any) -> Any:
+    """Add the square of one fp32 to the fp64 `total`. LLVM may reorder a loop of these."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide, flags = builder.fpext(arguments[1], ir.DoubleType()), ["reassoc", "contract"]
+        return builder.fadd(arguments[0], builder.fmul(wide, wide, flags=flags), flags=flags)
+
+    return float64(float64, float32), generate
