@@ -193,6 +193,19 @@ def test_a_sharded_weight_that_is_gathered_by_hand_and_its_cure():
     quiet_step(model)
 
 
+@pytest.mark.parametrize("root_has_a_group", [False, True])
+def test_a_weight_that_is_gathered_by_hand_from_a_group_whose_forward_never_runs(root_has_a_group):
+    model = ByHand()
+    model.head = nn.Linear(6, 2)
+    for part in [model.head, model] if root_has_a_group else [model.stem, model.head, model]:
+        shardsync.fully_shard(part, mesh=mesh(dp=2))
+    (model(data()) @ model.head.weight.full_tensor().T).sum().backward()
+    refused_step(model, "sharded head.weight outside")
+    model.zero_grad()
+    model(data()).sum().backward()
+    quiet_step(model)
+
+
 @pytest.mark.parametrize("early", [False, True])
 def test_a_tensor_hook_on_a_sharded_parameter_and_its_cure(early):
     model = shard(Net())

@@ -99,9 +99,11 @@ class Trigger:
                 reducer.accumulate()
                 self.group.restore_grad_dtypes()
         if reducer.planner.agreed_on is None or (training and not reducer.planner.connected):
-            relatives = filter(None, map(reducer_of, self.group.relatives()))
+            relatives = list(filter(None, map(trigger_of, self.group.relatives())))
             with autograd.outside_functorch():
-                prepare_groups([each.planner for each in relatives], connect=training)
+                prepare_groups([each.reducer.planner for each in relatives], connect=training)
+                for each in relatives:  # the loss may use a group whose own forward never runs
+                    each.watcher.prepare()
 
     def note_inputs(self, inputs: object) -> None:
         """Remember the node that FSDP2 has put on this call's inputs, where its backward ends."""

@@ -56,15 +56,19 @@ class GroupWatcher(Watcher):
         super().stop()
         self._unhook()
 
-    def before_forward(self) -> None:
-        """Notice a parameter that was replaced, before FSDP2 puts the old one back."""
+    def prepare(self) -> None:
+        """Hook the parameters, unless that is done. Until a forward, they may be meta tensors."""
         if not self._by_id:
-            self._hook()  # not earlier, since the parameters may have been on the meta device
+            self._hook()
             self.warned = self._reducer().root.warned
             # A root without parameters of its own has no group, and so no watcher to search it.
             if not groups_of(*self._group.root_modules):
                 for root in self._group.root_modules:
                     self.watch_also(root)
+
+    def before_forward(self) -> None:
+        """Notice a parameter that was replaced, before FSDP2 puts the old one back."""
+        self.prepare()
         if self._group.sharded:
             for cells, name, param in self._places:
                 found = cells.get(name)
