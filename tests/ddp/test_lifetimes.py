@@ -256,7 +256,8 @@ def test_watch_on_a_ddp_with_complex_parameters():
 @UNSHARDED
 def test_a_compiled_function_may_hold_the_backward(how):
     model, single = twins(Net())
-    model = parallelise(how, model)
+    # Dynamo refuses any DDP whose buckets are under 1 MiB, so this one keeps the default size.
+    model = shardsync.attach(DDP(model)) if how == "ddp" else parallelise(how, model)
     step = torch.compile(lambda x: model(x).backward(), backend="aot_eager")
     for number in range(2):
         step(data(step=number))
