@@ -265,6 +265,7 @@ def test_watch_covers_every_microbatch():
             bad = spoilt and (step, dist.get_rank()) == (0, 2)
             model(torch.ones(8), torch.full((8,), torch.nan if bad else 1.0)).backward()
         assert shardsync.find_nonfinite(model) == ({"p1": [2]} if spoilt else {})
+        model.zero_grad()
 
 
 @MODES

@@ -2,8 +2,8 @@
 
 These front ends send `.grad` itself. In a gradient's first reduction that is this rank's own, and
 pack has measured it. In a later microbatch it also holds the mean of the earlier ones, and with it
-any other rank's NaN or spike. Such a gradient is called carried. Its new part is measured by itself,
-just before autograd adds it to `.grad`, and what pack saw is ignored.
+any other rank's NaN or spike. Such a gradient is called carried. Its new part is measured by
+itself, just before autograd adds it to `.grad`, and what pack saw is ignored.
 """
 
 import contextlib
@@ -32,9 +32,7 @@ class Intake:
         self.ledger, self._parameters = ledger, list(parameters)
         self._backward = BackwardPass(functools.partial(_end_backward, weakref.ref(self)))
         self._carried: frozenset[int] = frozenset()  # by a parameter's `id`
-        self._measured: set[int] = (
-            set()
-        )  # the carried ones that have grown since the last reduction
+        self._measured: set[int] = set()  # those of them that have grown since the last reduction
         self._pending: dict[int, RemovableHandle] = {}  # hooks that wait for an addition to `.grad`
         self._reducing = False  # whether `end_reduction`, and not the end of backward, is to seal
         self._by_hand = False  # whether the caller adds to `.grad`, and autograd does not

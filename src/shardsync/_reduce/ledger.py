@@ -1,4 +1,4 @@
-"""What `watch=True` knows of a model's present gradients: what this rank sent, and how long it took.
+"""What `watch=True` knows of a model's present gradients: what was sent, and in what time.
 
 [Note: the life of a gradient's figures]
 The figures last as long as the gradient does. Nothing tells shardsync of `zero_grad`, so when a
@@ -64,7 +64,7 @@ class Ledger:
         self.position = 0
         self.captured = False  # whether its last reduction was captured in a CUDA graph
         self.measures = False  # see [Note: the norm of the reduced gradient]
-        self._parameters: dict[int, nn.Parameter] = {}  # those that have figures
+        self.parameters: dict[int, nn.Parameter] = {}  # those that have figures
         self._versions: list[int | None] | None = None  # while it is sealed, one for each of those
         self._counted = False  # whether a reduction has been counted since the last seal
         self._dropped_any = False  # whether the model's first gradient is gone
@@ -93,9 +93,9 @@ class Ledger:
 
     def clear(self) -> None:
         """Drop all figures."""
-        self._dropped_any |= bool(self._parameters)
+        self._dropped_any |= bool(self.parameters)
         self.sent, self.divisors, self.dependent, self.microbatches = [], {}, set(), 1
-        self._parameters, self._versions, self._counted = {}, None, False
+        self.parameters, self._versions, self._counted = {}, None, False
         self._stepped, self._measured = [], None
         self.counts.clear()
         self.laps.clear()
@@ -109,7 +109,7 @@ class Ledger:
     def count(self, parameters: Sequence[nn.Parameter], divisor: float | None = None) -> None:
         """Note one reduction of `parameters`, whose sum is divided by `divisor` if one is given."""
         keys = list(map(id, parameters))
-        self._parameters.update(zip(keys, parameters))
+        self.parameters.update(zip(keys, parameters))
         self.counts.update(keys)
         self._counted, self.captured = True, capture.capturing()
         if divisor is not None:
@@ -121,13 +121,13 @@ class Ledger:
 
     def seal(self) -> None:
         """Note that `.grad` is complete, and safe to read on the current stream."""
-        if self._versions is None and self._parameters:
+        if self._versions is None and self.parameters:
             self._versions = self._present_versions()
         if self._counted:
             self._counted, self.position, self._measured = False, next(_seals), None
             pipelining.listen_to_scaling(self)
             if self.measures or not self._dropped_any:
-                self._measured = self.measure_gradients(self._parameters.values())
+                self._measured = self.measure_gradients(self.parameters.values())
 
     def end_lap(self) -> None:
         """Count the clock's lap for the present gradients, and end it."""
@@ -136,7 +136,7 @@ class Ledger:
 
     def after_scaling(self, parameters: Collection[int], microbatches: int) -> None:
         """Follow a pipeline stage that has divided the gradients of `parameters`, given by `id`."""
-        if self._versions is not None and not self._parameters.keys().isdisjoint(parameters):
+        if self._versions is not None and not self.parameters.keys().isdisjoint(parameters):
             self._versions, self.microbatches = self._present_versions(), microbatches
             if self._measured is not None:
                 scale = microbatches**-2
@@ -158,7 +158,7 @@ class Ledger:
         self.measures |= late
         if self._measured is not None:
             return self._stepped + self._measured
-        return None if late else self._stepped + self.measure_gradients(self._parameters.values())
+        return None if late else self._stepped + self.measure_gradients(self.parameters.values())
 
     def measure(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The sum of squares of this rank's part of each of `tensors`, which share a device."""
@@ -175,12 +175,12 @@ class Ledger:
         return [Entry(tuple(each), self.measure([*each.values()])) for each in by_device.values()]
 
     def _present_versions(self) -> list[int | None]:
-        gradients = [parameter.grad for parameter in self._parameters.values()]
+        gradients = [parameter.grad for parameter in self.parameters.values()]
         return [None if each is None else version_of(each) for each in gradients]
 
     def _changed(self) -> set[int]:
         """The `id`s of the parameters whose gradient has been freed or written since the seal."""
-        triples = zip(self._parameters, self._versions or (), self._present_versions())
+        triples = zip(self.parameters, self._versions or (), self._present_versions())
         return {key for key, old, new in triples if old is not None and old != new}
 
     def _drop(self, keys: set[int]) -> None:
@@ -191,7 +191,7 @@ class Ledger:
         self.dependent -= keys
         self.laps.clear()
         for key in keys:
-            del self._parameters[key], self.counts[key]
+            del self.parameters[key], self.counts[key]
 
     def _add_up(self) -> None:
         """Bound the memory of gradients that are accumulated for long, or never dropped."""
