@@ -17,6 +17,7 @@ LAYERS = [
     "_reduce",
     *FRONT_ENDS,
     "_tools",
+    "_run",
     "_legacy",
     "_demo",
     "_cli",

@@ -17,12 +17,14 @@ from typing import Any
 
 from .._plan.policy import CHOICES, ReducePolicy
 from .._reduce.warning import STRICT
-from .._tools.switch import enable_for_run
+from .._tools.switch import Follower, enable_for_run
 from .._torch import first_forward
 from .._torch.version import check_version
 from .environment import BEFORE_IMPORT
 
 STARTUP = Path(__file__).with_name("startup")
+# The flags that make each process of the run follow its models. `_followers` acts on them.
+FOLLOWING = ("watch",)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -67,6 +69,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
     with tempfile.NamedTemporaryFile(prefix="shardsync-run-", delete=False) as receipt:
         settings = {"policy": fields, "receipt": receipt.name, "process": os.getpid()}
+    settings["flags"] = {name: getattr(arguments, name) for name in FOLLOWING}
     path = os.pathsep.join(filter(None, [str(STARTUP), BEFORE_IMPORT.get("PYTHONPATH")]))
     environment = BEFORE_IMPORT | {"SHARDSYNC_RUN": json.dumps(settings), "PYTHONPATH": path}
     if arguments.strict:
@@ -83,11 +86,12 @@ def _interpreter_flags() -> list[str]:
     return [flag for flag in (*flags, last) if flag]
 
 
-def start(fields: dict[str, Any], receipt: str) -> None:
+def start(fields: dict[str, Any], flags: dict[str, Any], receipt: str) -> None:
     """Enable shardsync in one process of the run. `sitecustomize` calls this.
 
     Args:
         fields: Those of the `ReducePolicy`.
+        flags: The value of each flag in `FOLLOWING`.
         receipt: The file from which the run's first process makes its message at exit. Each model
             adds a line of JSON: null if it was taken, and otherwise its description.
     """
@@ -98,4 +102,11 @@ def start(fields: dict[str, Any], receipt: str) -> None:
             with open(descriptor, "w") as file:
                 print(json.dumps(left), file=file)
 
-    enable_for_run(ReducePolicy(**fields), report)
+    policy = ReducePolicy(**fields)
+    enable_for_run(policy, report, _followers(policy, flags))
+
+
+def _followers(policy: ReducePolicy, flags: dict[str, Any]) -> list[Follower]:
+    """What `flags` ask for. Each is called with every model that shardsync reduces."""
+    followers: list[Follower] = []
+    return followers

@@ -58,7 +58,7 @@ class _AfterTorch:
             known = set(os.environ)
             try:
                 run = importlib.import_module("shardsync._cli.run")
-                run.start(self._settings["policy"], self._settings["receipt"])
+                run.start(*(self._settings[key] for key in ("policy", "flags", "receipt")))
             except (ImportError, RuntimeError) as error:  # as in another Python than ours
                 print(f"shardsync cannot reach process {os.getpid()}: {error}", file=sys.stderr)
             # Importing torch's compiler has set variables that the script may still want to set.
