@@ -17,6 +17,9 @@ from typing import Any
 
 from .._plan.policy import CHOICES, ReducePolicy
 from .._reduce.warning import STRICT
+from .._run.comparing import Compare
+from .._run.explaining import Explain
+from .._run.turns import MOST_STEPS
 from .._tools.switch import Follower, enable_for_run
 from .._torch import first_forward
 from .._torch.version import check_version
@@ -24,7 +27,7 @@ from .environment import BEFORE_IMPORT
 
 STARTUP = Path(__file__).with_name("startup")
 # The flags that make each process of the run follow its models. `_followers` acts on them.
-FOLLOWING = ("watch",)
+FOLLOWING = ("watch", "explain", "compare")
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -32,17 +35,22 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         "run",
         allow_abbrev=False,
-        usage="%(prog)s [--strict] [policy flags] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS ...]",
         help="run a training script with its gradients reduced by shardsync",
         description="Run a script unchanged, and take over the gradient reduction of every FSDP2 "
-        "or DDP model in it. Apart from --strict, the flags before the script are the fields of "
-        "ReducePolicy.",
+        "or DDP model in it. A flag that has the name of a field of ReducePolicy sets that field.",
     )
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", choices=choices, default=choices[0])
     parser.add_argument("--seed", type=int, default=0, help="of a narrow wire's rounding")
     parser.add_argument("--watch", action="store_true", help="for find_nonfinite")
     parser.add_argument("--strict", action="store_true", help="make GradientWarning an error")
+    parser.add_argument("--explain", action="store_true", help="print the plan after one step")
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help=f"time stock and the exact policies on the job's first steps, at most {MOST_STEPS}",
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module by name")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser
@@ -109,4 +117,8 @@ def start(fields: dict[str, Any], flags: dict[str, Any], receipt: str) -> None:
 def _followers(policy: ReducePolicy, flags: dict[str, Any]) -> list[Follower]:
     """What `flags` ask for. Each is called with every model that shardsync reduces."""
     followers: list[Follower] = []
+    if flags["explain"]:
+        followers.append(Explain())
+    if flags["compare"]:  # last, so that the others have seen a step before it changes the policy
+        followers.append(Compare(policy))
     return followers

@@ -66,6 +66,11 @@ class FSDPReducer(Reducer):
         """Why a partly reduced gradient is being held back, or None if there is none."""
         return None if self._schedule is None else self._schedule.held
 
+    @property
+    def absent(self) -> set[str]:
+        """The names of the parameters whose gradient this rank has lacked in some reduction."""
+        return set() if self._schedule is None else self._schedule.absent
+
     def holds_gradients(self) -> bool:
         """Whether any unsharded parameter has a gradient."""
         return any(map(ShardedParam.holds_gradient, self.params))

@@ -69,6 +69,7 @@ class Schedule:
     ) -> None:
         self.bucket, self.params, spec = bucket, params, bucket.spec
         self.held: Held | None = None
+        self.absent: set[str] = set()  # the parameters for which this rank has ever had no gradient
         # Under HSDP, the reduction whose all-reduce over the replicas has been held back.
         self._partial: Reduction | None = None
         self._host_sums = HostSums(spec) if spec.accumulates else None
@@ -220,6 +221,8 @@ class Schedule:
             )
         self._offloading |= targets.offloading
         absent = () if everyone else (index for index in indices if not present[index])
+        if not everyone:
+            self.absent.update(p.name for p, had in zip(self.params, present) if not had)
         if unused := [i for i in absent if targets.depends_on_presence(i, self._writer)]:
             self._unused = _Unused(unused, reduction, targets)
 

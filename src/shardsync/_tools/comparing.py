@@ -23,11 +23,12 @@ from .._torch import capture
 from .._torch.tensors import local_of
 from .._torch.version import check_version
 from . import measuring, switch
-from .comparison import Comparison, Trial
+from .comparison import Comparison, Trial, label
+from .console import say
 from .diagnosis import from_everyone
 from .ownership import Ownership
 from .snapshot import Snapshot
-from .trials import Trials, parts_of
+from .trials import Trials, exact_policies, parts_of
 
 _CHANGED = (
     "step changes the weights{}, so its runs could not be compared. "
@@ -60,7 +61,8 @@ def compare(
 
     Every rank of the job must call it, between two steps of training. Each run starts from the same
     buffers and random state, and from no gradients. Parameters, buffers, gradients, the global
-    generators and the attachment are left as they were, also if `step` raises.
+    generators and the attachment are left as they were, also if `step` raises. Rank 0 prints its
+    progress to stderr.
 
     Args:
         model: An FSDP2, DDP or replicated model, attached or not, or a list of pipeline stages.
@@ -115,9 +117,8 @@ class _Race:
 
     def suitable(self) -> list[ReducePolicy]:
         """The policies to try by default, for these hosts and devices. Collective."""
-        hosts, found = Hosts(from_everyone(host_name())), [ReducePolicy(), ReducePolicy("native")]
-        if self._device.type != "cpu" and hosts.even:  # there, `auto` is often `native` itself
-            found.append(ReducePolicy("two_level" if hosts.nested else "exchange"))
+        hosts = Hosts(from_everyone(host_name()))
+        found = exact_policies(hosts, on_cpu=self._device.type == "cpu")
         real = all(from_everyone(not any(p.is_complex() for p in self._parameters.values())))
         if len(hosts.rows) > 1 and real:
             found += [ReducePolicy(wire=w) for w in ("hadamard8", "hadamard4", "hadamard2")]
@@ -125,7 +126,8 @@ class _Race:
 
     def run(self, contenders: Sequence[ReducePolicy | None], repeats: int) -> list[_Record]:
         """Measure each contender `repeats` times, and restore the model. None stands for stock."""
-        records = [_Record() for _ in contenders]
+        records, turns = [_Record() for _ in contenders], repeats * len(contenders)
+        say(f"shardsync.compare: warming up for {turns} turns")
         self._snapshot = Snapshot(self._models, self._parameters, self._device)
         with contextlib.ExitStack() as stack:
             stack.callback(self._snapshot.restore)
@@ -138,9 +140,15 @@ class _Race:
                 reference = self._reference()
             for turn in range(repeats):
                 # In rotating order, so that drift and what ran before affect all alike.
-                for index in [(turn + at) % len(records) for at in range(len(records))]:
+                for at in range(len(records)):
+                    index = (turn + at) % len(records)
                     with self.trials.under(contenders[index]):
                         self._measure(records[index], None if turn else reference)
+                    say(
+                        f"shardsync.compare: turn {turn * len(records) + at + 1} of {turns}, "
+                        f"{1e3 * records[index].seconds[-1]:,.1f} ms a step under "
+                        f"{label(contenders[index])}"
+                    )
                 self._check_weights()
         return records
 

@@ -1,5 +1,6 @@
 """What `compare` returns: its rows, and the advice that follows from them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._plan.policy import ReducePolicy, as_code
@@ -20,7 +21,7 @@ class Trial:
     speed: float  # as a multiple of stock's
     interval: tuple[float, float]  # where `speed` lies, with about 95% confidence
     peak_bytes: int | None  # the most on any rank; None on a CPU that does not run Linux
-    error: float  # the worst parameter's relative difference from stock's gradient
+    error: float  # the worst parameter's relative distance from stock's gradient
 
     @property
     def narrow(self) -> bool:
@@ -58,39 +59,70 @@ class Comparison:
         return offers[1:]
 
     def __repr__(self) -> str:
-        header = ("reduction", "step", "speed", "95% interval", "peak memory", "error")
-        lines = table(header, [_cells(row) for row in self.rows])
-        exact = self._quickest_exact()
-        differing = any(map(self._differs, self.rows[1:]))
-        if exact.policy is None and not differing:
-            lines += ["Stock is as good here: no exact policy is clearly quicker."]
-        elif exact.policy is not None:
-            lines += [f"For {exact.speed:.2f} times stock's speed, use:", _line(exact.policy)]
-        for narrow in self._narrow_offers(exact):
-            assert narrow.policy is not None
-            lines += [
-                f"Lossy, so a separate choice: a narrow wire gives {narrow.speed:.2f} times "
-                f"stock's speed, with an error of {narrow.error:.1e}. "
-                "Check the loss curve if you use:",
-                _line(narrow.policy),
-            ]
-        if differing:
-            lines += [
-                "Some gradients differ from stock's by more than rounding, so those policies are "
-                "not advised. Look for a step that reads new data each time, or gradients that "
-                "are not finite. Stock itself is the one that is wrong if you use mark_partial, or "
-                "if FSDP2's ranks use different parameters."
-            ]
-        return "\n".join(lines)
+        return "\n".join([*tabulate(self, distances=True), *advise(self, _attach_line)])
+
+
+def tabulate(result: Comparison, distances: bool) -> list[str]:
+    """The lines of the table. Its last column is left out unless `distances` were measured."""
+    header = ("reduction", "step", "speed", "95% interval", "peak memory", "distance from stock")
+    width = len(header) if distances else -1
+    lines = table(header[:width], [_cells(row)[:width] for row in result.rows])
+    if any(row.error > result.rows[0].error for row in result.rows if not row.narrow):
+        lines += ["Stock's gradient is rounded too, and may be the less accurate of the two."]
+    return lines
+
+
+def advise(result: Comparison, spell: Callable[[ReducePolicy], str]) -> list[str]:
+    """The lines that say what to use. `spell` gives what the user must type for a policy."""
+    stock, exact, lines = result.rows[0], result._quickest_exact(), []
+    differing = any(map(result._differs, result.rows[1:]))
+    if exact.policy is None and not differing:
+        lines += ["Stock is as good here: no exact policy is clearly quicker."]
+    elif exact.policy is not None:
+        lines += [
+            f"For {exact.speed:.2f} times stock's speed{_memory_cost(exact, stock)}, use:",
+            f"    {spell(exact.policy)}",
+        ]
+    for narrow in result._narrow_offers(exact):
+        assert narrow.policy is not None
+        lines += [
+            f"Lossy, so a separate choice: a narrow wire gives {narrow.speed:.2f} times stock's "
+            f"speed{_memory_cost(narrow, stock)}, and its gradient is {narrow.error:.1e} from "
+            "stock's. Check the loss curve if you use:",
+            f"    {spell(narrow.policy)}",
+        ]
+    if differing:
+        lines += [
+            "Some gradients differ from stock's by more than rounding, so those policies are "
+            "not advised. Look for a step that reads new data each time, or gradients that "
+            "are not finite. Stock itself is the one that is wrong if you use mark_partial, or "
+            "if FSDP2's ranks use different parameters."
+        ]
+    return lines
+
+
+def label(policy: ReducePolicy | None) -> str:
+    """What the table and the lines of progress call `policy`. None stands for stock."""
+    return "stock" if policy is None else as_code(policy)
 
 
 def _clearly_beats(row: Trial, rival: Trial) -> bool:
     return row.interval[0] > rival.speed and row.speed >= WORTHWHILE * rival.speed
 
 
+def _memory_cost(row: Trial, stock: Trial) -> str:
+    """A clause for the advice if `row` needs more memory than stock, or else an empty string."""
+    if not row.peak_bytes or not stock.peak_bytes:
+        return ""
+    more = row.peak_bytes - stock.peak_bytes
+    if more < 1e6:
+        return ""
+    return f", with {more / 1e6:,.0f} MB more peak memory (+{more / stock.peak_bytes:.1%})"
+
+
 def _cells(row: Trial) -> tuple[str, ...]:
     return (
-        "stock" if row.policy is None else as_code(row.policy) + " (lossy)" * row.narrow,
+        label(row.policy) + " (lossy)" * row.narrow,
         f"{1e3 * row.seconds:,.1f} ms",
         f"{row.speed:.2f}x",
         "" if row.policy is None else "{:.2f} to {:.2f}".format(*row.interval),
@@ -99,5 +131,5 @@ def _cells(row: Trial) -> tuple[str, ...]:
     )
 
 
-def _line(policy: ReducePolicy) -> str:
-    return f"    shardsync.attach(model, reduce=shardsync.{as_code(policy)})"
+def _attach_line(policy: ReducePolicy) -> str:
+    return f"shardsync.attach(model, reduce=shardsync.{as_code(policy)})"

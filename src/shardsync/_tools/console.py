@@ -7,12 +7,12 @@ import sys
 import torch.distributed as dist
 
 
-def say(text: str) -> None:
-    """Print `text` to stderr on rank 0, whatever the script has done to logging.
+def say(text: str, speaker: int = 0) -> None:
+    """Print `text` to stderr on the rank `speaker`, whatever the script has done to logging.
 
     It also works at exit, after the process group has been destroyed, and it never raises.
     """
-    if rank() == 0:
+    if rank() == speaker:
         # One write, so that other ranks' output cannot fall between the lines.
         with contextlib.suppress(OSError, ValueError):  # the disk is full, or stderr is closed
             print(f"{text}\n", end="", file=sys.stderr, flush=True)

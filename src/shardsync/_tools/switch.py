@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -44,7 +45,8 @@ class _Switch:
         self.seen: dict[str | None, None] = {}  # all that was reported, for the message at exit
         self.report_to_run: Report | None = None  # under `shardsync run`, which gives that message
         self.followers: Sequence[Follower] = ()  # for the flags of `shardsync run`
-        self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.on_forward: list[Callable[[], object]] = []  # see `before_each_forward`
+        self.taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._expected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # DDPs yet to run
 
     def expect(self, ddp: DistributedDataParallel) -> None:
@@ -89,7 +91,7 @@ class _Switch:
             count = len(parts.groups or groups)
             what = f"{type(model).__name__} from FSDP2, in {count} parameter groups"
         if any(parts) and self._attach(parts, self.policy, what):
-            self._taken.add(model)
+            self.taken.add(model)
             warn_of_unreduced(model)
             if self.rank == 0:
                 _say(f"shardsync has taken over {what}, with {as_code(self.policy)}")
@@ -99,6 +101,11 @@ class _Switch:
         for follow in self.followers if ours else ():
             follow(model)
         return True
+
+    def note_forward(self) -> None:
+        """Call what `before_each_forward` was given. A callback may remove itself."""
+        for callback in tuple(self.on_forward):
+            callback()
 
     def leave(self, what: str, reason: str) -> None:
         """Say that a model of another library, described by `what`, is not taken over."""
@@ -111,8 +118,8 @@ class _Switch:
 
         DDP takes only one communication hook, and the script's may come after a forward.
         """
-        if ddp in self._taken and attached.state_of(ddp) is not None:
-            self._taken.discard(ddp)
+        if ddp in self.taken and attached.state_of(ddp) is not None:
+            self.taken.discard(ddp)
             attached.detach(ddp)
             if hook is not ddp_hook:
                 _warn(f"{type(ddp.module).__name__} from DDP", "it has a communication hook now")
@@ -157,7 +164,9 @@ def enable(reduce: Reduce = DEFAULT) -> None:
     check_version()
     if _switch.policy is None:
         _switch.listeners.callback(
-            first_forward.listen(_switch.take, _switch.expect, _switch.give_way)
+            first_forward.listen(
+                _switch.take, _switch.expect, _switch.give_way, _switch.note_forward
+            )
         )
         _switch.listeners.callback(_switch.expect_none)
         _switch.listeners.callback(ForeignModels(_switch.leave).remove)
@@ -187,6 +196,20 @@ def enable_for_run(
     _switch.report_to_run, _switch.followers = report, followers
     for each in _switch.seen:
         report(each)
+
+
+def has_taken(model: nn.Module) -> bool:
+    """Whether it was `enable` that attached `model`, and not the script."""
+    return model in _switch.taken
+
+
+def before_each_forward(callback: Callable[[], object]) -> Callable[[], None]:
+    """Call `callback` before every forward of an FSDP2 root or a DDP, while `enable` is in force.
+
+    Unlike a hook on the model, it is not compiled, copied or pickled. Returns what removes it.
+    """
+    _switch.on_forward.append(callback)
+    return functools.partial(_switch.on_forward.remove, callback)
 
 
 @contextlib.contextmanager

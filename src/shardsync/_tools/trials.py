@@ -19,6 +19,7 @@ from .._fsdp.root import RootState
 from .._fsdp.trigger import trigger_of
 from .._plan.agreement import union
 from .._plan.policy import ReducePolicy
+from .._plan.topology import Hosts
 from .._torch import ddp as stock
 from .._torch.fsdp_group import ParamGroup
 from .attachment import Parts, check_detachable
@@ -174,6 +175,14 @@ def _put_back(ddp: DistributedDataParallel, state: object, syncs_buffers: bool) 
         "shardsync.compare was called between this backward and its forward, so DDP cannot reduce "
         "it. Run the forward again, and call compare between two steps.",
     )
+
+
+def exact_policies(hosts: Hosts, on_cpu: bool) -> list[ReducePolicy]:
+    """The exact policies that are worth a trial on these hosts."""
+    found = [ReducePolicy(), ReducePolicy("native")]
+    if not on_cpu and hosts.even:  # there, `auto` is often `native` itself
+        found.append(ReducePolicy("two_level" if hosts.nested else "exchange"))
+    return found
 
 
 def parts_of(models: Sequence[nn.Module]) -> Parts:

@@ -27,11 +27,12 @@ def listen(
     on_model: Callable[[nn.Module], bool],
     on_new_ddp: Callable[[DDP], None],
     on_comm_hook: Callable[[DDP, object], None],
+    on_forward: Callable[[], None],
 ) -> Callable[[], None]:
     """Call `on_model` with each FSDP root and each DDP, at each forward until it returns True.
 
     `on_new_ddp` is called once a DDP has been built. `on_comm_hook` is called before a DDP takes a
-    communication hook, with that hook.
+    communication hook, with that hook. `on_forward` is called before every forward of any of them.
 
     Returns:
         A function that puts torch's own methods back.
@@ -46,6 +47,7 @@ def listen(
     def notice(model: nn.Module) -> None:
         if model not in seen and on_model(model):
             seen.add(model)
+        on_forward()
 
     def replace(
         owner: type, name: str, wrapper: Callable[..., Any], traced: Callable[[Any], bool] = _never
