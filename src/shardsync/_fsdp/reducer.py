@@ -76,6 +76,11 @@ class FSDPReducer(Reducer):
             )
             self.group.time_gathers(self._ledger.clock.waiting_in_step)
 
+    @property
+    def absent(self) -> set[str]:
+        """The names of the parameters whose gradient this rank has lacked in some reduction."""
+        return set() if self._schedule is None else self._schedule.absent
+
     def holds_gradients(self) -> bool:
         """Whether any unsharded parameter has a gradient."""
         return any(map(ShardedParam.holds_gradient, self.params))
