@@ -16,6 +16,7 @@ LAYERS = [
     "_comm",
     "_reduce",
     *FRONT_ENDS,
+    "_record",
     "_tools",
     "_legacy",
     "_demo",
