@@ -1,9 +1,9 @@
-"""The command line: `shardsync run` and `shardsync demo`."""
+"""The command line: `shardsync run`, `shardsync plot` and `shardsync demo`."""
 
 import argparse
 from collections.abc import Sequence
 
-from . import demo, run
+from . import demo, plot, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # An abbreviation could be taken for one of the script's own flags.
     parser = argparse.ArgumentParser(prog="shardsync", allow_abbrev=False)
     commands = parser.add_subparsers(dest="name", required=True)
-    modules = {"run": run, "demo": demo}
+    modules = {"run": run, "plot": plot, "demo": demo}
     parsers = {name: module.add_parser(commands) for name, module in modules.items()}
     arguments = parser.parse_args(argv)
     return modules[arguments.name].main(parsers[arguments.name], arguments)
