@@ -5,7 +5,7 @@ import sys
 
 NAMES = [
     "kernels", "reduction", "all_reduce", "training", "slow_link", "accumulation",
-    "host", "clipping", "links",
+    "host", "clipping", "records", "links",
     "pretrained", "wires", "convergence",  # last, since they download models and so need a network
 ]  # fmt: skip
 

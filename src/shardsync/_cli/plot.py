@@ -23,11 +23,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    """Draw the record. If that cannot be done, the process ends through `parser.error`."""
+    """Draw the record. If that cannot be done, the process ends with one line and status 2."""
     try:
         damaged = draw(arguments.record, arguments.output)
     except PlotError as error:
-        parser.error(str(error))
+        # `parser.error` would print the usage too, though it is not the flags that are wrong.
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
     if damaged:
         lines = "1 damaged line" if damaged == 1 else f"{damaged:,} damaged lines"
         print(f"{parser.prog}: left out {lines} of {arguments.record!r}.", file=sys.stderr)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import labels, marks, panels
+from . import labels, marks, names, panels
 from .findings import Finding, choose, kind_of
 from .grid import cell_size
 from .summary import Summary
@@ -79,8 +79,10 @@ def _draw_title(figure: Figure, summary: Summary, name: str) -> None:
     if not summary.findings:
         facts.append("no alarms")
     line = 1 - 0.45 / figure.get_figheight()
-    title = labels.shown(name, 40)
-    figure.text(LEFT / WIDTH, line, title, family=labels.NAME_FONT, size=14, weight="bold")
+    title = names.shown(name, 44)
+    # Another font may have no bold face, and matplotlib would complain of that.
+    weight = "bold" if title.families == [names.NAME_FONT] else "normal"
+    figure.text(LEFT / WIDTH, line, title.text, family=title.families, size=14, weight=weight)
     figure.text(1 - 0.35 / WIDTH, line, ", ".join(facts), color=marks.MUTED, ha="right")
     width, height = cell_size(summary.steps, summary.ranks)
     if width * height > 1:

@@ -1,30 +1,6 @@
-"""The words and numbers of the picture. Names from a record pass through `shown` on their way in."""
-
-from matplotlib import font_manager
+"""The words and numbers of the picture."""
 
 from .findings import Finding
-
-# Names are set in a font of fixed width that comes with matplotlib, so their room is known.
-NAME_FONT = "DejaVu Sans Mono"
-
-
-def shown(name: str, room: int) -> str:
-    """`name` in at most `room` characters, with its middle left out if need be.
-
-    A control character, or one that the font lacks, is spelled as Python would escape it.
-    """
-    font = font_manager.get_font(font_manager.findfont(NAME_FONT))
-    if len(name) > 2 * room:
-        name = name[:room] + name[-room:]
-    text = "".join(
-        each if each.isprintable() and font.get_char_index(ord(each)) else ascii(each)[1:-1]
-        for each in name
-    )
-    if len(text) <= room:
-        return text
-    # The end of a host's or a parameter's name usually tells more than its start.
-    start = room // 3
-    return f"{text[:start]}…{text[start + 1 - room :]}"
 
 
 def number(value: float) -> str:

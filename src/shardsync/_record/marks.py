@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
-from . import labels
+from . import labels, names
 from .findings import Finding, kind_of
 
 COLOURS = {
@@ -22,8 +22,8 @@ BADGE_DROP = 24  # In pixels, from a heat map down to the numbers that point int
 MANY_OUTLINES = 60
 
 # Each column of the table: its heading, and where it starts, as a share of the table's width.
-TABLE = {"Alarm": 0.025, "Step": 0.12, "Rank": 0.31, "Host": 0.365, "Parameter": 0.535}
-HOST_ROOM, PARAMETER_ROOM = 19, 44  # In characters.
+TABLE = {"Alarm": 0.025, "Step": 0.115, "Rank": 0.305, "Host": 0.36, "Parameter": 0.565}
+HOST_ROOM, PARAMETER_ROOM = 24, 45  # In characters.
 
 
 def outline(axes: Axes, marked: np.ndarray, kind: str) -> None:
@@ -79,16 +79,17 @@ def table(axes: Axes, findings: list[Finding], left_out: int) -> None:
         axes.text(start, 0, heading, color=MUTED, va="center")
     axes.text(1, 0, "Ratio", color=MUTED, va="center", ha="right")
     axes.axhline(0.45, color="#cccccc", linewidth=0.8)
-    name = {"family": labels.NAME_FONT, "size": 9.5, "va": "center"}
     for line, finding in enumerate(findings, 1):
         alarm, kind = finding.worst, kind_of(finding.worst)
         axes.text(0.008, line, str(line), **_badge(kind))
         axes.text(TABLE["Alarm"], line, kind, color=COLOURS[kind], weight="bold", va="center")
         axes.text(TABLE["Step"], line, labels.when(finding), va="center")
         axes.text(TABLE["Rank"], line, str(alarm.rank), weight="bold", va="center")
-        axes.text(TABLE["Host"], line, labels.shown(alarm.host, HOST_ROOM), name)
-        parameter = labels.shown(alarm.parameter or "", PARAMETER_ROOM)
-        axes.text(TABLE["Parameter"], line, parameter, name)
+        for heading, name in (
+            ("Host", names.shown(alarm.host, HOST_ROOM)),
+            ("Parameter", names.shown(alarm.parameter or "", PARAMETER_ROOM)),
+        ):
+            axes.text(TABLE[heading], line, name.text, family=name.families, size=9.5, va="center")
         if alarm.ratio is not None:
             ratio = labels.number(alarm.ratio) + "\N{MULTIPLICATION SIGN}"
             axes.text(1, line, ratio, va="center", ha="right")

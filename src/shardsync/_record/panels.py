@@ -71,11 +71,15 @@ def norm_scale(cells: np.ndarray) -> Normalize:
 
 
 def time_scale(*tables: np.ndarray) -> Normalize:
-    """A linear scale that fits all `tables`, apart from rare long steps such as the first."""
+    """A linear scale on which the usual time is at most half way, and twice that is dark.
+
+    It fits all `tables`, apart from rare long steps such as the first.
+    """
     top = 0.0
     for cells in tables:
         if len(usual := cells[np.isfinite(cells)]):
-            top = max(top, min(usual.max(), 2 * np.quantile(usual, 0.9, method="lower")))
+            median, high = np.quantile(usual, [0.5, 0.9], method="lower").tolist()
+            top = max(top, 2 * median, high)
     return Normalize(0, min(top, LARGEST) if top > 1 / LARGEST else 1)
 
 
@@ -94,7 +98,7 @@ def _number_ticks(axis: Axis, logarithmic: bool) -> None:
         low, high = axis.get_view_interval()
         axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 3), numticks=6))
     else:
-        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: labels.number(value)))
 

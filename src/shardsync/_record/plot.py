@@ -58,6 +58,7 @@ def _check_matplotlib() -> None:
     try:
         importlib.import_module("matplotlib")
     except ImportError as error:
+        cause = str(error).strip().partition("\n")[0]
         raise PlotError(
-            f"drawing needs matplotlib ({error}). Install it: pip install 'shardsync[plot]'"
+            f"drawing needs matplotlib ({cause}). Install it: pip install 'shardsync[plot]'"
         ) from error
