@@ -1,5 +1,6 @@
 """One replicated parameter: its gradient's spec, and the memory that its mean is written to."""
 
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Placement
