@@ -18,6 +18,7 @@ LAYERS = [
     *FRONT_ENDS,
     "_record",
     "_tools",
+    "_stats",
     "_run",
     "_legacy",
     "_demo",

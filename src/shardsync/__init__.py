@@ -11,6 +11,8 @@ from ._fsdp.api import fully_shard
 from ._plan.marks import mark_partial
 from ._plan.policy import ReducePolicy
 from ._reduce.warning import GradientWarning
+from ._stats.api import stats
+from ._stats.result import Outlier, Stats
 from ._tools.accumulation import Accumulation
 from ._tools.attachment import attach, detach
 from ._tools.clipping import clip_grad_norm_
@@ -28,9 +30,11 @@ __all__ = [
     "Comparison",
     "GradientWarning",
     "HookState",
+    "Outlier",
     "ParameterReport",
     "ReducePolicy",
     "Report",
+    "Stats",
     "Transfer",
     "Trial",
     "all_reduce",
@@ -50,5 +54,6 @@ __all__ = [
     "register_comm_hook",
     "replicate",
     "reset",
+    "stats",
     "step_in_backward",
 ]

@@ -17,12 +17,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._ddp.registry import OWNER
-from .._plan import marks
-from .._torch import c10d, capture
-from .._torch.modules import parameters_of
+from .._torch import capture
 from .._torch.tensors import foreach_mul_, foreach_norm, local_of, stored_values
-from .ownership import Holding, Line, Ownership, ReplicatedOver, pipeline_axes, ranks_in
+from .arguments import as_models, check_group, collective_device
+from .ownership import (
+    Holding,
+    Line,
+    Ownership,
+    ReplicatedOver,
+    fingerprint,
+    pipeline_axes,
+    ranks_in,
+)
 
 _SAMPLES = 64  # values that `_sample` reads from one tensor
 _JOINS_ALL = -1  # the identity of a rank whose model's meshes join all the ranks that take part
@@ -125,13 +131,7 @@ def clip_grad_norm_(
             lacks this rank or a shard of the model.
         RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
     """
-    models = [model] if isinstance(model, nn.Module) else model
-    if not (
-        isinstance(models, list | tuple)
-        and models
-        and all(isinstance(m, nn.Module) for m in models)
-    ):
-        raise TypeError("model must be an nn.Module or a list of them, not its parameters")
+    models = as_models(model)
     max_norm, order = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must not be negative, but is {max_norm}")
@@ -139,7 +139,7 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}")
     if error_if_nonfinite:
         capture.refuse("error_if_nonfinite=True", "Check the returned norm after the replay.")
-    _check_group(group)
+    check_group(group)
 
     weights = _weights_for(models, replicated_over, group)
     if weights.guesses and not weights.warned:
@@ -151,7 +151,8 @@ def clip_grad_norm_(
             "stages, name that mesh axis 'pp', or pass group=torch.distributed.group.WORLD.",
             stacklevel=3,  # past the wrapper of `no_grad`
         )
-    batches, device = _local_gradients(weights.holdings), _device(weights.holdings, group)
+    batches = _local_gradients(weights.holdings)
+    device = collective_device(next((held.parameter for held in weights.holdings), None), group)
     norms = [
         torch.stack(
             foreach_norm(
@@ -177,16 +178,6 @@ def clip_grad_norm_(
     for _, _, scaled in batches:
         foreach_mul_(scaled, factor.to(scaled[0].device))
     return norm
-
-
-def _check_group(group: object) -> None:
-    if group is None or isinstance(group, dist.ProcessGroup):
-        return
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("group does not include this rank. Pass the group that holds its model.")
-    raise TypeError(
-        f"group must be a ProcessGroup, such as mesh.get_group('dp'), not {type(group).__name__}"
-    )
 
 
 def _check_shards_within(members: set[int], holdings: Sequence[Holding]) -> None:
@@ -284,11 +275,8 @@ def _weights_for(
     models: Sequence[nn.Module], stated: ReplicatedOver | None, group: dist.ProcessGroup | None
 ) -> _Weights:
     """The weights of `models`. They are worked out again only if what they follow from changes."""
-    modules = [module for model in models for module in model.modules()]
-    key: list[object] = [id(p) for module in modules for p in parameters_of(module).values()]
-    key += [id(vars(module).get(OWNER)) for module in modules]
-    key += [
-        marks.version,
+    key = [
+        *fingerprint(models),
         None if group is None else dist.get_process_group_ranks(group),
         *((id(part), mesh) for part, mesh in (stated or {}).items()),
     ]
@@ -323,15 +311,3 @@ def _local_gradients(holdings: Sequence[Holding]) -> list[_Gradients]:
             batch.measured.append(measured)
             batch.scaled.append(gradient)
     return list(batches.values())
-
-
-def _device(holdings: Sequence[Holding], group: dist.ProcessGroup | None) -> torch.device:
-    """Where the all-reduce runs: not always where gradients are, which may be offloaded."""
-    first = holdings[0].parameter if holdings else torch.empty(0)
-    kind = first.device_mesh.device_type if isinstance(first, DTensor) else first.device.type
-    if (group := dist.group.WORLD if group is None else group) is not None:
-        kinds = c10d.device_types(group)
-        kind = kind if kind in kinds or not kinds else kinds[0]
-    if kind == "cpu":
-        return torch.device(kind)
-    return torch.device(kind, torch.get_device_module(kind).current_device())

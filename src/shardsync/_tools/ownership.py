@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .._ddp.registry import OWNER
 from .._plan import marks
 from .._plan.axis import axis_name
 from .._torch.ddp import ddp_around
 from .._torch.fsdp_group import groups_of
-from .._torch.modules import ignored_by_ddp
+from .._torch.modules import ignored_by_ddp, parameters_of
 from .._torch.tensors import root_mesh
 from .reducers import ddp_reducers_of, names_of
 
@@ -151,6 +152,13 @@ class Ownership:
             return []
         self.meshes[mesh] = None
         return _lines(mesh)
+
+
+def fingerprint(models: Sequence[nn.Module]) -> list[object]:
+    """A value that is quick to make, and changes whenever the `Ownership` of `models` may have."""
+    modules = [module for model in models for module in model.modules()]
+    found: list[object] = [id(p) for module in modules for p in parameters_of(module).values()]
+    return [*found, *(id(vars(module).get(OWNER)) for module in modules), marks.version]
 
 
 def pipeline_axes(meshes: Iterable[DeviceMesh]) -> list[Line]:

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._ddp import attached, ddp_watcher
-from .._ddp.ddp_hook import ddp_hook
+from .._ddp.ddp_hook import HookState, ddp_hook
+from .._ddp.intake import watch_ddp
 from .._ddp.model_hooks import hook_model, unhook_model
 from .._ddp.reducer import DDPReducer
 from .._fsdp import api as sharded
@@ -83,6 +84,7 @@ class Trials:
                 )
                 stock.renew_reducer(ddp, finish_backward=False)
                 ddp_watcher.unwatch(ddp)
+                watch_ddp(ddp, None)
             for replica in self.parts.replicated:
                 stack.callback(hook_model, replica)
                 unhook_model(replica)
@@ -100,6 +102,7 @@ class Trials:
             for ddp in wrappers:
                 stack.callback(stock.renew_reducer, ddp, finish_backward=False)
                 stack.callback(ddp_watcher.unwatch, ddp)
+                stack.callback(watch_ddp, ddp, None)
                 if policy is not None:
                     attached.attach(ddp, policy)
             for replica in replicated:
@@ -165,11 +168,12 @@ def _end_trial(groups: Sequence[ParamGroup], error_type: object, *_: object) -> 
         RootState.take(group)
 
 
-def _put_back(ddp: DistributedDataParallel, state: object, syncs_buffers: bool) -> None:
+def _put_back(ddp: DistributedDataParallel, state: HookState | None, syncs_buffers: bool) -> None:
     ddp.require_forward_param_sync = syncs_buffers
     if state is not None:
         ddp.register_comm_hook(state, ddp_hook)
         ddp_watcher.watch(ddp)
+        watch_ddp(ddp, state.policy)
     stock.forbid_backward(
         ddp,
         "shardsync.compare was called between this backward and its forward, so DDP cannot reduce "

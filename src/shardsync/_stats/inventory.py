@@ -1,0 +1,73 @@
+"""This rank's parameters, sorted into families that are spread over the ranks in the same way."""
+
+import collections
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from .._tools.ownership import Holding, Line, Ownership, fingerprint, ranks_in
+
+
+class Card(NamedTuple):
+    """What the other ranks must know of a family. It is short, however large the family is."""
+
+    digest: str  # of the family's names, and so equal on all the ranks that hold it
+    peers: Sequence[int]  # the lowest rank of each axis over which its gradient is averaged
+    copies: Sequence[int]  # the lowest rank of each axis on which something keeps copies equal
+    shard: int  # which of the parameters' different pieces this rank holds
+
+
+class Family(NamedTuple):
+    """Parameters that have the same peers, the same copies and the same number of shards."""
+
+    card: Card
+    names: tuple[tuple[int, str], ...]  # each with its place among the rank's parameters
+    keys: tuple[int, ...]  # the `id` of each parameter
+    peers: int  # how many ranks' gradients are averaged, this one's included
+    # One over the number of ranks that hold the same values: of the reduced gradient, and of the
+    # gradient that this rank sends.
+    reduced_weight: float
+    sent_weight: float
+
+
+class Inventory:
+    """The families of some models. They hold no parameter, and so keep none alive."""
+
+    def __init__(self) -> None:
+        self._key: list[object] | None = None
+        self._families: list[Family] = []
+
+    def of(self, models: Sequence[nn.Module]) -> list[Family]:
+        """The families of `models`. They are worked out again only after a change."""
+        if (key := fingerprint(models)) != self._key:
+            self._key, self._families = key, _families(models)
+        return self._families
+
+
+def _families(models: Sequence[nn.Module]) -> list[Family]:
+    alike = collections.defaultdict(list)
+    for place, held in enumerate(Ownership(models, None).holdings):
+        kind = held.data, held.reduced_over, held.span, held.shards, held.shard, held.data_shards
+        alike[kind].append((place, held))
+    return [_family(members) for members in alike.values()]
+
+
+def _family(members: Sequence[tuple[int, Holding]]) -> Family:
+    first = members[0][1]
+    # Two pipeline stages may use the same names, but they never lie on one axis of a family.
+    digest = hashlib.sha256(repr([held.name for _, held in members]).encode()).hexdigest()[:16]
+    peers, span = ranks_in(first.data), ranks_in(first.span)
+    return Family(
+        Card(digest, _lowest(first.data), _lowest(first.reduced_over), first.shard),
+        names=tuple((place, held.name) for place, held in members),
+        keys=tuple(id(held.parameter) for _, held in members),
+        peers=peers,
+        reduced_weight=first.shards / span,
+        sent_weight=(first.shards / first.data_shards) / (span / peers),
+    )
+
+
+def _lowest(lines: Iterable[Line]) -> list[int]:
+    return sorted({min(line.ranks) for line in lines})
