@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from .._plan.policy import CHOICES, ReducePolicy
+from .._record.writer import check_path
 from .._reduce.warning import STRICT
 from .._run.comparing import Compare
 from .._run.explaining import Explain
 from .._run.turns import MOST_STEPS
+from .._run.watching import Watch
 from .._tools.switch import Follower, enable_for_run
 from .._torch import first_forward
 from .._torch.version import check_version
@@ -27,7 +29,7 @@ from .environment import BEFORE_IMPORT
 
 STARTUP = Path(__file__).with_name("startup")
 # The flags that make each process of the run follow its models. `_followers` acts on them.
-FOLLOWING = ("watch", "explain", "compare")
+FOLLOWING = ("watch", "record", "explain", "compare")
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -43,7 +45,14 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", choices=choices, default=choices[0])
     parser.add_argument("--seed", type=int, default=0, help="of a narrow wire's rounding")
-    parser.add_argument("--watch", action="store_true", help="for find_nonfinite")
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="name the rank behind a NaN, a spike, a slow step or a replica that has drifted",
+    )
+    parser.add_argument(
+        "--record", metavar="FILE", help="watch, and append a line of JSON to FILE for each step"
+    )
     parser.add_argument("--strict", action="store_true", help="make GradientWarning an error")
     parser.add_argument("--explain", action="store_true", help="print the plan after one step")
     parser.add_argument(
@@ -65,6 +74,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         parser.error(f"SCRIPT: there is no file {command[0]!r}. For a module, use -m {command[0]}.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's -E, -I and -S would keep shardsync out. Call shardsync.enable().")
+    arguments.watch |= arguments.record is not None
     fields = {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReducePolicy)
     }
@@ -72,6 +82,9 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         ReducePolicy(**fields)
         check_version()
         first_forward.check_methods()
+        if arguments.record is not None:
+            check_path(arguments.record)
+            arguments.record = os.path.abspath(arguments.record)  # the script may change folder
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
 
@@ -117,6 +130,8 @@ def start(fields: dict[str, Any], flags: dict[str, Any], receipt: str) -> None:
 def _followers(policy: ReducePolicy, flags: dict[str, Any]) -> list[Follower]:
     """What `flags` ask for. Each is called with every model that shardsync reduces."""
     followers: list[Follower] = []
+    if flags["watch"]:
+        followers.append(Watch(flags["record"]))
     if flags["explain"]:
         followers.append(Explain())
     if flags["compare"]:  # last, so that the others have seen a step before it changes the policy

@@ -38,8 +38,8 @@ def stats(
     """What each rank gave to `model`'s gradient, and how long it worked and waited.
 
     Every rank of `group` must call it after a backward that syncs, and all get the same answer. It
-    covers every microbatch since the last `zero_grad`. Call it before clipping, if you can. It makes
-    one small all-reduce after the first call, and synchronises the host.
+    covers every microbatch since the last `zero_grad`. Call it before clipping, if you can. It
+    makes one small all-reduce after the first call, and synchronises the host.
 
     Args:
         model: This rank's model, or its list of pipeline stages.
@@ -51,7 +51,8 @@ def stats(
 
     Raises:
         TypeError: If `model` or `group` is not as above.
-        ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`.
+        ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`, or if
+            `group` lacks a rank that holds a part of it.
         RuntimeError: On every rank, if any has no finished reduction to report.
     """
     models = as_models(model)
@@ -61,7 +62,8 @@ def stats(
     group = dist.group.WORLD if group is None else group
     assert group is not None
     memory = _memories.setdefault(models[0], _Memory())
-    families = memory.inventory.of(models)
+    channel = _channel(group, models)
+    families = memory.inventory.of(models, channel.ranks)
     survey = memory.surveys.setdefault(group, Survey(dist.get_world_size()))
 
     # A part of the model that has not run, or is frozen, has nothing to say.
@@ -70,7 +72,7 @@ def stats(
         reading = Reading(ledgers, _not_watched(models, ledgers))
     else:
         reading = Reading([])
-    summary = survey.take(_channel(group, models), families, reading)
+    summary = survey.take(channel, families, reading)
     if summary.empty:
         raise RuntimeError(
             f"shardsync.stats: rank {summary.empty[0]} has no finished reduction of model to "

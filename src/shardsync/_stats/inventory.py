@@ -26,6 +26,7 @@ class Family(NamedTuple):
     names: tuple[tuple[int, str], ...]  # each with its place among the rank's parameters
     keys: tuple[int, ...]  # the `id` of each parameter
     peers: int  # how many ranks' gradients are averaged, this one's included
+    copies: int  # how many ranks are kept equal in this rank's part, this one included
     # One over the number of ranks that hold the same values: of the reduced gradient, and of the
     # gradient that this rank sends.
     reduced_weight: float
@@ -37,33 +38,47 @@ class Inventory:
 
     def __init__(self) -> None:
         self._key: list[object] | None = None
-        self._families: list[Family] = []
+        self.last: list[Family] = []  # what `of` has returned last
 
-    def of(self, models: Sequence[nn.Module]) -> list[Family]:
-        """The families of `models`. They are worked out again only after a change."""
-        if (key := fingerprint(models)) != self._key:
-            self._key, self._families = key, _families(models)
-        return self._families
+    def of(self, models: Sequence[nn.Module], ranks: Sequence[int] | None = None) -> list[Family]:
+        """The families of `models`, among `ranks` or the whole job. Only a change costs much time.
+
+        Raises:
+            ValueError: If some parameter is reduced with a rank outside `ranks`.
+        """
+        if (key := [*fingerprint(models), ranks]) != self._key:
+            self._key, self.last = key, _families(models, ranks)
+        return self.last
 
 
-def _families(models: Sequence[nn.Module]) -> list[Family]:
+def _families(models: Sequence[nn.Module], ranks: Sequence[int] | None) -> list[Family]:
     alike = collections.defaultdict(list)
     for place, held in enumerate(Ownership(models, None).holdings):
         kind = held.data, held.reduced_over, held.span, held.shards, held.shard, held.data_shards
         alike[kind].append((place, held))
-    return [_family(members) for members in alike.values()]
+    return [_family(members, ranks) for members in alike.values()]
 
 
-def _family(members: Sequence[tuple[int, Holding]]) -> Family:
+def _family(members: Sequence[tuple[int, Holding]], ranks: Sequence[int] | None) -> Family:
     first = members[0][1]
+    spanned: Iterable[Line] = first.span
+    if ranks is not None:
+        within = set(ranks)
+        if outside := {rank for line in first.reduced_over for rank in line.ranks} - within:
+            raise ValueError(
+                f"group lacks rank {min(outside)}, which holds a shard or a copy of {first.name}. "
+                "Pass a group with all the ranks that hold this model."
+            )
+        spanned = [Line(name, tuple(sorted(within.intersection(each)))) for name, each in spanned]
     # Two pipeline stages may use the same names, but they never lie on one axis of a family.
     digest = hashlib.sha256(repr([held.name for _, held in members]).encode()).hexdigest()[:16]
-    peers, span = ranks_in(first.data), ranks_in(first.span)
+    peers, span = ranks_in(first.data), ranks_in(spanned)
     return Family(
         Card(digest, _lowest(first.data), _lowest(first.reduced_over), first.shard),
         names=tuple((place, held.name) for place, held in members),
         keys=tuple(id(held.parameter) for _, held in members),
         peers=peers,
+        copies=ranks_in(first.reduced_over) // first.shards,
         reduced_weight=first.shards / span,
         sent_weight=(first.shards / first.data_shards) / (span / peers),
     )

@@ -38,7 +38,7 @@ class Reading:
         sent = [entry for ledger in ledgers for entry in ledger.sent]
         reduced = [*others, *(entry for entries in found for entry in entries or ())]
         self._sent, self._reduced = to_host(sent), to_host(reduced)
-        self._copies = [mark(d) for d in {e.squares.device for e in (*sent, *reduced)}]
+        self._copies = [_mark(d) for d in {e.squares.device for e in (*sent, *reduced)}]
         # Models that share a clock may list the same lap.
         self._laps = list({id(lap): lap for ledger in ledgers for lap in ledger.laps}.values())
         self._counts: dict[int, int] = {}
@@ -79,7 +79,7 @@ class Reading:
         return found
 
 
-def mark(device: torch.device) -> torch.Event | None:
+def _mark(device: torch.device) -> torch.Event | None:
     """An event after all that is queued on the current stream of `device`, if it has streams."""
     if device.type == "cpu":
         return None

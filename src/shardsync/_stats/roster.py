@@ -6,6 +6,7 @@ with the number of ranks times the number of parameters: only one rank sends eac
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -96,7 +97,7 @@ class Roster:
         senders = {card.digest: row for row, card in reversed(cards)}
         own = {f.card.digest: f.names for f in families if senders[f.card.digest] == channel.row}
         sent = channel.gather(own)
-        listed = [name for found in sent for _, name in sorted(sum(found.values(), []))]
+        listed = [name for found in sent for _, name in sorted(itertools.chain(*found.values()))]
         self.names: list[str] = list(dict.fromkeys(listed))
         index = {name: number for number, name in enumerate(self.names)}
         return {

@@ -53,7 +53,7 @@ class Survey:
 
     @np.errstate(all="ignore")  # an inf or a NaN is a figure like any other here
     def take(self, channel: Channel, families: Sequence[Family], reading: Reading) -> Summary:
-        """Survey the ranks. It takes one sum, unless this is the first time or a model has changed."""
+        """Survey the ranks. It takes one sum, but for the first time and after a change."""
         figures, roster = reading.figures(families), self.roster or self.enrol(channel, families)
         while True:
             table = _Table(roster)

@@ -1,0 +1,152 @@
+"""`shardsync run --watch`: one report for each gradient, with no call from the script.
+
+A gradient is reported when an optimiser steps with it. If none does on this rank, it is reported
+just before the next backward drops its figures, or at exit. So all ranks report the same gradients,
+whichever steps they skip.
+"""
+
+import multiprocessing.util
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .._reduce.ledger import Ledger
+from .._stats.inventory import Inventory
+from .._stats.reading import Reading
+from .._tools import switch
+from .._tools.reducers import reducers_of
+from .._torch import autograd, c10d, capture
+from .drift import Checksums
+from .explaining import name_of
+from .monitor import Monitor, Report
+from .reporter import tell
+
+_IN_GRAPH = (
+    "a step that is replayed from a CUDA graph runs no Python, so it is not watched. Training goes "
+    "on. To watch such a job, call shardsync.stats(model) after each replay."
+)
+
+
+class Watch:
+    """A `Follower` for all of a process's models. From the first one on, it lasts until exit.
+
+    Args:
+        record: The file of `--record`, if there is one.
+    """
+
+    def __init__(self, record: str | None) -> None:
+        self._record, self._inventory = record, Inventory()
+        self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self._reported: weakref.WeakKeyDictionary[Ledger, int] = weakref.WeakKeyDictionary()
+        self._monitor: Monitor | None = None
+        self._group: weakref.ref[dist.ProcessGroup] | None = None  # the one that it is for
+        self._step = 0
+        self._forward_unreported = False  # whether a model has run since the last step was counted
+        self._stepped_in_backward = False
+        self._told: set[str] = set()
+        self._hooked = self._failed = False
+
+    def __call__(self, model: nn.Module) -> None:
+        if not all(reducer.policy.watch for reducer in reducers_of(model, "run")):
+            self._tell_once(
+                f"{name_of(model)} is not watched, because the script gave it a policy of its "
+                "own. Put watch=True in that ReducePolicy."
+            )
+            return
+        self._models[model] = None
+        if not self._hooked:
+            self._hooked, self._forward_unreported = True, True
+            # A closure's backward runs inside the step, so only the later hook sees its gradient.
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._at_step))
+            register_optimizer_step_post_hook(torch.compiler.disable(self._at_step))
+            switch.before_each_forward(self._before_forward)
+            Ledger.before_drop = self._before_drop
+            # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=1)
+
+    def _before_forward(self) -> None:
+        self._forward_unreported = True
+
+    def _at_step(self, *_: object) -> None:
+        if autograd.in_backward():  # the other buckets are still to come
+            self._stepped_in_backward = True
+        elif capture.capturing():
+            self._tell_once(_IN_GRAPH)
+        elif self._forward_unreported:
+            ledgers = self._ledgers()
+            if not ledgers:  # stock reduces the models just now, as in its turn under `--compare`
+                self._step, self._forward_unreported = self._step + 1, False
+            self._report(ledgers, applied=True)
+
+    def _before_drop(self, ledger: Ledger) -> None:
+        if self._is_unreported(ledger) and ledger in (ledgers := self._ledgers()):
+            self._report(ledgers, self._stepped_in_backward)
+            self._forward_unreported = True  # that of the backward which is beginning
+
+    def _at_exit(self) -> None:
+        self._report(self._ledgers(), self._stepped_in_backward)
+        if self._monitor is not None:
+            self._monitor.close()
+        elif not self._told:
+            tell("no step was watched, since no backward reduced a gradient.")
+
+    def _ledgers(self) -> list[Ledger]:
+        found: dict[Ledger | None, None] = {}
+        for model in self._models:
+            try:
+                found |= dict.fromkeys(reducer.ledger for reducer in reducers_of(model, "run"))
+            except ValueError:  # it is under stock
+                continue
+        return list(filter(None, found))
+
+    def _is_unreported(self, ledger: Ledger) -> bool:
+        return ledger.complete and self._reported.get(ledger) != ledger.position
+
+    def _report(self, ledgers: Sequence[Ledger], applied: bool) -> None:
+        """Report the gradients of those of `ledgers` that have a new one, as one step."""
+        if self._failed or not (ledgers := list(filter(self._is_unreported, ledgers))):
+            return
+        self._step += 1
+        self._forward_unreported = self._stepped_in_backward = False
+        for ledger in ledgers:
+            self._reported[ledger], ledger.measures = ledger.position, True
+        if capture.capturing() or any(ledger.captured for ledger in ledgers):
+            self._tell_once(_IN_GRAPH)
+            return
+        try:
+            with torch.no_grad(), autograd.outside_functorch():
+                self._submit(ledgers, applied)
+        except Exception as error:  # watching must never end the job
+            self._failed = True
+            self._tell_once(
+                f"the steps from {self._step} on are not watched. Training goes on. "
+                f"The cause: {error}"
+            )
+
+    def _submit(self, ledgers: Sequence[Ledger], applied: bool) -> None:
+        if dist.is_initialized():
+            if self._group is None or self._group() is not c10d.default_group():
+                if self._monitor is not None:
+                    self._monitor.close()
+                self._monitor = Monitor(self._record)
+                self._group = weakref.ref(c10d.default_group())
+            families = self._inventory.of(list(self._models))
+        else:  # the script is ending, and has destroyed its process group
+            families = self._inventory.last
+        if self._monitor is not None and self._monitor.running:
+            reduced = {key: p for ledger in ledgers for key, p in ledger.parameters.items()}
+            position = max(ledger.position for ledger in ledgers)
+            checksums = Checksums.take(families, reduced, position)
+            self._monitor.submit(Report(self._step, applied, families, Reading(ledgers), checksums))
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            tell(text)
