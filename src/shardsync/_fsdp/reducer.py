@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from torch import nn
@@ -122,7 +123,7 @@ class FSDPReducer(Reducer):
             self.writer.ledger = ledger
             if ledger is not None:
                 ledger.open()
-            with profiled("bucket", self.group.name), waiting(ledger and ledger.clock):
+            with profiled("bucket", self.group.name), self._waiting():
                 watched = schedule.reduce(self._accumulated is not None, settings).watched
             if ledger is not None and watched is not None:
                 parameters = [param.parameter for param in schedule.params]
@@ -141,10 +142,13 @@ class FSDPReducer(Reducer):
     def wait(self) -> None:
         """Make `.grad` safe to read."""
         if self._schedule is not None:
-            with waiting(self._ledger and self._ledger.clock):
+            with self._waiting():
                 self._schedule.wait()
             if self._ledger is not None and self.held is None:
                 self.root.finish(self.group)
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return waiting(None if self._ledger is None else self._ledger.clock)
 
     def reset(self) -> None:
         """Drop every gradient that is not reduced, and end the work that is in flight."""

@@ -48,7 +48,7 @@ class AlarmLog:
 
 
 def _is_due(kind: str, count: int) -> bool:
-    """Whether to print the `count`th alarm of `kind`. Slowness and drift last, so come less often."""
+    """Whether to print the `count`th alarm of `kind`. Those that last are printed less often."""
     if kind in ("slow", "drift"):
         return count >= 100 and str(count).rstrip("0") == "1"
     return count <= FIRST_FEW or (count >= 8 and count.bit_count() == 1)

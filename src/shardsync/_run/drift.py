@@ -65,7 +65,7 @@ def find(
     families: Sequence[Family],
     checksums: Mapping[int, float],
 ) -> list[Alarm]:
-    """The ranks whose copies differ from most of the others, or among equals from the lowest rank's.
+    """The ranks whose copies differ from most others, or in a tie from the lowest rank's.
 
     It takes one sum. If some differ, it takes two more to name a parameter for the first few.
     """

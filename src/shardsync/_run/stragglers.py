@@ -36,7 +36,7 @@ class Stragglers:
         enough = np.maximum(LOST_STEPS * spent / np.maximum(steps, 1), LOST_SECONDS)
         return [
             Alarm("slow", roster.ranks[row], roster.hosts[row], None, 1 + lost[row] / worked[row])
-            for row in np.flatnonzero((steps >= STEPS) & (lost >= enough) & (worked > 0))
+            for row in np.flatnonzero((steps >= STEPS) & (lost >= enough) & (worked > 0)).tolist()
         ]
 
 

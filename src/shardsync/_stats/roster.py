@@ -42,7 +42,7 @@ class Seat(NamedTuple):
 
 
 class Roster:
-    """It is the same on all ranks, but for `seats` and `first_seat`. Making it takes four sums."""
+    """It is the same on all ranks, but for `own` and `first_seat`. Making it takes four sums."""
 
     def __init__(self, channel: Channel, families: Sequence[Family]) -> None:
         self.own = [(family.card, family.names) for family in families]  # what it was made from
@@ -50,17 +50,19 @@ class Roster:
         everyones = channel.gather([host_name(), [family.card for family in families]])
         self.hosts: list[str] = [host for host, _ in everyones]
         cards = [(row, Card(*card)) for row, (_, held) in enumerate(everyones) for card in held]
-        # These three are by seat. Seats are numbered by rank, and then by family.
-        self.rows = np.array([row for row, _ in cards], np.intp)
+        # Seats are numbered by rank, and then by family.
+        self.rows = np.array([row for row, _ in cards], np.intp)  # of each seat's rank
         self.first_seat = int(np.searchsorted(self.rows, channel.row))
+        # The sets of seats whose gradients are averaged, and those that hold the same values.
         self.peers = self._grids(cards, "peers")
         self.copies = self._grids(cards, "copies")
 
         names = self._exchange_names(channel, families, cards)
         self.blocks: list[Block] = []
-        self.seats: list[Seat] = []
         self.pieces = self.samples = 0
-        self._lay_out(cards, names, len(families))
+        # For each seat, its block, its first piece, and its first sample or else -1.
+        self._places = np.full((len(cards), 3), -1, np.intp)
+        self._lay_out(cards, names)
         self.piece_names = np.concatenate(
             [np.zeros(0, np.intp), *(np.tile(b.names, len(b.sampled)) for b in self.blocks)]
         )
@@ -75,6 +77,14 @@ class Roster:
     def describes(self, families: Sequence[Family]) -> bool:
         """Whether this rank still holds what it told the others."""
         return self.own == [(family.card, family.names) for family in families]
+
+    def seats_of(self, row: int) -> list[Seat]:
+        """A rank's seats, in the order of its families."""
+        first, end = np.searchsorted(self.rows, [row, row + 1])
+        return [
+            Seat(self.blocks[block].names, piece, None if sample < 0 else sample)
+            for block, piece, sample in self._places[first:end].tolist()
+        ]
 
     def _grids(self, cards: Sequence[tuple[int, Card]], axes: str) -> list[Indices]:
         """The seats that the card's field `axes` joins, directly or by way of other seats.
@@ -106,28 +116,18 @@ class Roster:
             for digest, names in found.items()
         }
 
-    def _lay_out(
-        self, cards: Sequence[tuple[int, Card]], names: dict[str, Indices], own: int
-    ) -> None:
-        """Number the pieces and the samples, and find the places of this rank's `own` seats."""
+    def _lay_out(self, cards: Sequence[tuple[int, Card]], names: dict[str, Indices]) -> None:
+        """Number the pieces and the samples, and find each seat's."""
         alike = collections.defaultdict(list)
         for seats in self.peers:
             alike[cards[seats[0]][1].digest, len(seats)].append(seats)
-        found = {}
         for (digest, size), sets in alike.items():
-            seats = np.stack(sets)
+            seats, width = np.stack(sets), len(names[digest])
             count = 0 if size == 1 else min(size, SAMPLES)
             sampled = seats[:, np.arange(count) * size // max(count, 1)]
-            block = Block(names[digest], self.rows[sampled], self.pieces, self.samples)
-            width = len(block.names)
-            for number, place in np.argwhere(
-                (seats >= self.first_seat) & (seats < self.first_seat + own)
-            ):
-                seat = seats[number, place]
-                at = np.flatnonzero(sampled.ravel() == seat)
-                sample = self.samples + int(at[0]) * width if len(at) else None
-                found[seat] = Seat(block.names, self.pieces + int(number) * width, sample)
-            self.blocks.append(block)
+            self._places[seats, 0] = len(self.blocks)
+            self._places[seats, 1] = self.pieces + np.arange(len(sets))[:, None] * width
+            self._places[sampled.ravel(), 2] = self.samples + np.arange(sampled.size) * width
+            self.blocks.append(Block(names[digest], self.rows[sampled], self.pieces, self.samples))
             self.pieces += len(sets) * width
             self.samples += sampled.size * width
-        self.seats = [found[seat] for seat in sorted(found)]

@@ -82,7 +82,7 @@ class Survey:
     ) -> None:
         batches = noise.fewest_reductions(figures)
         norms, pieces = [np.zeros(0)], [np.zeros(0, np.intp)]
-        for family, seat, own in zip(families, roster.seats, figures):
+        for family, seat, own in zip(families, roster.seats_of(row), figures):
             shares = noise.shares(family, own, batches, roster.most_peers)
             values = family.reduced_weight * own.reduced, own.present, *shares
             np.add.at(table.by_name.T, seat.names, np.stack(values, axis=1))

@@ -76,7 +76,7 @@ def _wrap_methods() -> None:
         listener.end_reduction()
 
     # The compiler must go on to the module's forward, and not compile the wrapper around it.
-    eval_frame.skip_code(run_forward.__code__)
+    eval_frame.skip_code(run_forward.__code__)  # type: ignore[attr-defined]
     DDP._run_ddp_forward = run_forward  # type: ignore[method-assign,assignment]
     for name, wrapper in (
         ("_sync_buffers", sync_buffers),
