@@ -93,6 +93,7 @@ def test_the_docs_name_every_field():
     assert list(json.loads(example)) == ["format", *Step._fields]
 
 
+@pytest.mark.slow
 def test_one_rank_of_4096_is_dark_in_its_place(tmp_path):
     steps = [step(number, 4096) for number in range(10)]
     steps[2].rank_norms[3001], steps[7].compute_seconds[77] = 2e3, 1.0

@@ -89,7 +89,7 @@ def test_a_file_that_cannot_be_drawn_is_refused_with_the_cure(tmp_path, message)
 def test_a_large_file_of_another_kind_is_not_read_to_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "MOST_CHARACTERS", 1000)
     with pytest.raises(PlotError, match="is not a record"):
-        read(saved(tmp_path, (b"text" * 100 + b"\n") * 500 + RECORD))
+        read(saved(tmp_path, (b"text" * 100 + b"\n") * 2000 + RECORD))
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

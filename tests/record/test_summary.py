@@ -19,11 +19,15 @@ def test_a_cell_holds_the_extreme_of_its_steps_and_ranks(keep, steps, ranks):
     values, grid = np.random.default_rng(0).random((ranks, steps)), Grid(keep)
     for position in range(steps):
         grid.add(np.full(ranks, position), np.arange(ranks), values[:, position])
+    by_blocks = Grid(keep)
+    for position in range(0, steps, 7):
+        by_blocks.add_block(position, values.T[position : position + 7])
     width, height = cell_size(steps, ranks)
     want = keep.reduceat(values, range(0, ranks, height), axis=0)
     want = keep.reduceat(want, range(0, steps, width), axis=1)
     assert want.shape[0] <= ROWS and want.shape[1] <= COLUMNS
     np.testing.assert_array_equal(grid.table(steps, ranks), want)
+    np.testing.assert_array_equal(by_blocks.table(steps, ranks), want)
 
 
 def test_one_spike_and_one_nan_outlast_merging(tmp_path):

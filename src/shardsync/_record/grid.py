@@ -29,6 +29,21 @@ class Grid:
             cells = ranks // self._height * COLUMNS + positions // self._width
             self._keep.at(self._cells.reshape(-1), cells, values)
 
+    def add_block(self, position: int, block: np.ndarray) -> None:
+        """Put in `block`, which has a row of ranks for each position from `position` on.
+
+        For a value in every cell this is several times as fast as `add`.
+        """
+        if not block.size:
+            return
+        steps, ranks = block.shape
+        self._fit(position + steps, ranks)
+        column, inside = divmod(position, self._width)
+        merged = self._keep.reduceat(block, np.arange(-inside, steps, self._width).clip(0))
+        merged = self._keep.reduceat(merged, np.arange(0, ranks, self._height), axis=1).T
+        cells = self._cells[: len(merged), column : column + merged.shape[1]]
+        self._keep(cells, merged, out=cells)
+
     def table(self, steps: int, ranks: int = 1) -> np.ndarray:
         """The cells that cover `ranks` by `steps`, each of `cell_size(steps, ranks)`."""
         self._fit(steps, ranks)

@@ -1,5 +1,7 @@
 """Drawing one panel: a curve, or a heat map. Both count cells of a `Grid` along their axes."""
 
+from functools import partial
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -11,7 +13,7 @@ from . import labels
 from .marks import COLOURS, MUTED
 
 INK = "#1f5c99"
-# Values are clipped to this and its inverse, since matplotlib's ticks overflow near a float's limits.
+# Values are clipped to this and its inverse, since ticks overflow near the limits of a float.
 LARGEST = 1e100
 
 
@@ -52,11 +54,13 @@ def heat_map(axes: Axes, bar: Axes, cells: np.ndarray, scale: Normalize) -> None
         return
     # The palest colours are left out, so that a low value differs from a blank.
     palette = ListedColormap(colormaps["Blues"](np.linspace(0.08, 1, 256)))
-    placed = {"extent": (0, columns, rows, 0), "aspect": "auto", "interpolation": "nearest"}
+    show = partial(
+        axes.imshow, extent=(0, columns, rows, 0), aspect="auto", interpolation="nearest"
+    )
     clipped = np.clip(cells, scale.vmin, scale.vmax)
-    image = axes.imshow(clipped, cmap=palette, norm=scale, **placed)
+    image = show(clipped, cmap=palette, norm=scale)
     nonfinite = np.where(np.isinf(cells), 1.0, np.nan)
-    axes.imshow(nonfinite, cmap=ListedColormap([COLOURS["nonfinite"]]), **placed)
+    show(nonfinite, cmap=ListedColormap([COLOURS["nonfinite"]]))
     beyond = (cells > clipped).any()
     key = axes.figure.colorbar(image, bar, extend="max" if beyond else "neither", extendfrac=0.08)
     key.outline.set_visible(False)

@@ -15,7 +15,7 @@ from .errors import PlotError
 from .format import FORMAT, LINE_START, Alarm
 
 # Lines are parsed this many characters at a time, which is much faster than one by one.
-BATCH_CHARACTERS = 1 << 16
+BATCH_CHARACTERS = 1 << 18
 # A line of a million ranks is shorter than this. So a longer line is taken to be damaged, and a
 # file that has no step in this many characters is taken not to be a record.
 MOST_CHARACTERS = 1 << 25
@@ -28,7 +28,7 @@ SEAM = re.compile(rf"[\0\ufeff]+|(?={LINE_START.pattern})")
 
 
 class ByRank(NamedTuple):
-    """One list by rank from each step of a batch, laid end to end, since their lengths may differ."""
+    """One list by rank from each step of a batch, end to end, since their lengths may differ."""
 
     values: np.ndarray  # NaN where the record has null.
     lengths: np.ndarray  # One for each step.

@@ -1,5 +1,7 @@
 """All that the picture shows of a record, gathered in one pass and in bounded memory."""
 
+from itertools import groupby
+
 import numpy as np
 
 from .findings import KINDS, Finding, kind_of
@@ -54,9 +56,9 @@ class Summary:
         # While the signal is lost in the noise its estimate can be negative, and so is the ratio.
         scale = _finite_or(batch.noise_scale, np.nan)
         self.noise_scale.add(positions, np.where(scale >= 0, scale, np.nan))
-        self._add_by_rank(self.rank_norms, positions, batch.rank_norms, missing=np.inf)
-        self._add_by_rank(self.compute_seconds, positions, batch.compute_seconds, missing=np.nan)
-        self._add_by_rank(self.wait_seconds, positions, batch.wait_seconds, missing=np.nan)
+        self._add_by_rank(self.rank_norms, batch.rank_norms, missing=np.inf)
+        self._add_by_rank(self.compute_seconds, batch.compute_seconds, missing=np.nan)
+        self._add_by_rank(self.wait_seconds, batch.wait_seconds, missing=np.nan)
         self._add_alarms(batch)
         self.steps += len(positions)
 
@@ -67,14 +69,15 @@ class Summary:
         self.restarts += len(starts)
         self._run = batch.run[-1]
 
-    def _add_by_rank(
-        self, grid: Grid, positions: np.ndarray, lists: ByRank, missing: float
-    ) -> None:
+    def _add_by_rank(self, grid: Grid, lists: ByRank, missing: float) -> None:
         """Put `lists` into `grid`, with `missing` in place of a value that is not finite."""
-        starts = np.cumsum(lists.lengths) - lists.lengths
-        ranks = np.arange(len(lists.values)) - np.repeat(starts, lists.lengths)
-        grid.add(np.repeat(positions, lists.lengths), ranks, _finite_or(lists.values, missing))
-        self.ranks = max(self.ranks, int(lists.lengths.max()))
+        values, position = _finite_or(lists.values, missing), self.steps
+        # The number of ranks changes only at a restart, so most batches are a single block.
+        for ranks, alike in groupby(lists.lengths.tolist()):
+            steps = len(list(alike))
+            grid.add_block(position, values[: steps * ranks].reshape(steps, ranks))
+            values, position = values[steps * ranks :], position + steps
+            self.ranks = max(self.ranks, ranks)
 
     def _add_alarms(self, batch: Batch) -> None:
         places: dict[str, list[tuple[int, int]]] = {}

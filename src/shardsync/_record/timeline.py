@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 from .marks import MUTED
 from .summary import Summary
 
-# With more restarts than this, lines through the panels would hide them. Only short ticks are drawn.
+# With more restarts than this, lines would hide the panels, so only short ticks are drawn.
 MANY_RESTARTS = 20
 
 
