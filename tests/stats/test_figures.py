@@ -56,7 +56,7 @@ def test_every_step_has_its_own_figures(how):
         ({"algorithm": "two_level"}, 1e-4),
         ({"algorithm": "exchange", "kernels": "torch"}, 1e-4),
         ({"wire": "int8"}, 3e-2),
-        ({"wire": "rotated8"}, 3e-2),
+        ({"wire": "hadamard8"}, 3e-2),
     ],
     ids=str,
 )
@@ -176,7 +176,7 @@ def test_in_a_pipeline(how):
         schedule.step(*([] if stage else [data(replica, step)]), target=torch.zeros(4))
         stats, samples = shardsync.stats([part]), gradients_of(single, 2, [step])
         assert_stats(stats, samples, 2, rank_norms=False)
-        if how != "fully_shard":
+        if how != "replicate":  # a pipeline lets that reduce every microbatch
             assert stats.noise_scale == pytest.approx(noise_scale(samples), 1e-3)
 
 

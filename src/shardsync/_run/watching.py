@@ -60,6 +60,7 @@ class Watch:
                 "own. Put watch=True in that ReducePolicy."
             )
             return
+        self._follow_group()
         self._models[model] = None
         if not self._hooked:
             self._hooked, self._forward_unreported = True, True
@@ -70,6 +71,19 @@ class Watch:
             Ledger.before_drop = self._before_drop
             # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=1)
+
+    def _follow_group(self) -> None:
+        """Begin a new run, if the script has made a new default process group."""
+        if self._group is None or self._group() is not c10d.default_group():
+            self._end_run()
+            self._group, self._step = weakref.ref(c10d.default_group()), 0
+
+    def _end_run(self) -> None:
+        if self._monitor is not None:
+            self._report(self._ledgers(), self._stepped_in_backward)
+            self._monitor.close()
+        self._monitor = None
+        self._models.clear()
 
     def _before_forward(self) -> None:
         self._forward_unreported = True
@@ -91,11 +105,11 @@ class Watch:
             self._forward_unreported = True  # that of the backward which is beginning
 
     def _at_exit(self) -> None:
-        self._report(self._ledgers(), self._stepped_in_backward)
-        if self._monitor is not None:
-            self._monitor.close()
-        elif not self._told:
-            tell("no step was watched, since no backward reduced a gradient.")
+        if dist.is_initialized():
+            self._report(self._ledgers(), self._stepped_in_backward)
+        if self._monitor is None and not self._told:
+            tell("no step was watched, since no optimiser stepped with a reduced gradient.")
+        self._end_run()
 
     def _ledgers(self) -> list[Ledger]:
         found: dict[Ledger | None, None] = {}
@@ -131,16 +145,12 @@ class Watch:
             )
 
     def _submit(self, ledgers: Sequence[Ledger], applied: bool) -> None:
-        if dist.is_initialized():
-            if self._group is None or self._group() is not c10d.default_group():
-                if self._monitor is not None:
-                    self._monitor.close()
-                self._monitor = Monitor(self._record)
-                self._group = weakref.ref(c10d.default_group())
+        families = self._inventory.last  # if the script has destroyed its process group
+        if self._monitor is None:
+            self._monitor = Monitor(self._record)
+        if self._group is not None and (group := self._group()) and not c10d.is_destroyed(group):
             families = self._inventory.of(list(self._models))
-        else:  # the script is ending, and has destroyed its process group
-            families = self._inventory.last
-        if self._monitor is not None and self._monitor.running:
+        if self._monitor.running:
             reduced = {key: p for ledger in ledgers for key, p in ledger.parameters.items()}
             position = max(ledger.position for ledger in ledgers)
             checksums = Checksums.take(families, reduced, position)
