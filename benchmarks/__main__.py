@@ -6,7 +6,7 @@ import sys
 NAMES = [
     "kernels", "reduction", "all_reduce", "training", "slow_link", "accumulation",
     "host", "clipping", "records", "links",
-    "pretrained", "wires", "convergence",  # last, since they download models and so need a network
+    "pretrained", "wires", "convergence", "alarms",  # last, since they download models
 ]  # fmt: skip
 
 if __name__ == "__main__":

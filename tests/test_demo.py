@@ -25,6 +25,8 @@ def test_the_demo_trains_on_a_file_under_torchrun(tmp_path):
         assert re.search(rf"loss .* {algorithm}\n", done.stdout)
     for expected in ("1x2 mesh", "Partial(sum)", "stock FSDP2", "95% interval", "Parity: passed"):
         assert expected in done.stdout
+    assert re.search("step 12: rank 1 on host .* has sent a spike", done.stderr)
+    assert re.search("rank 1 on host .* has been steadily slow", done.stderr)
 
 
 @pytest.mark.ranks

@@ -17,7 +17,7 @@ from shardsync._run.stragglers import Stragglers
 def slow_ranks(steps, teams=((0, 1, 2, 3),)):
     """The (step, rank) of each alarm. A step is each rank's seconds of work, and of waiting."""
     roster = types.SimpleNamespace(ranks=range(4), hosts="aabb", teams=list(map(np.array, teams)))
-    stragglers, found = Stragglers(4), []
+    stragglers, found = Stragglers(), []
     for number, (work, wait) in enumerate(steps, 1):
         stats = types.SimpleNamespace(compute_seconds=work, wait_seconds=wait)
         found += [(number, alarm.rank) for alarm in stragglers.note(roster, stats)]

@@ -3,7 +3,6 @@
 Each job has a process group of its own, and so is a run of its own in the record.
 """
 
-import contextlib
 import math
 import os
 import sys

@@ -104,6 +104,8 @@ class Rounds:
         planner.begin_round()
         self.count, withholds = self.count + 1, withholds or not planner.fits()
         if self.intake is not None:
+            if self.join is not None and self.join.joined:
+                self.intake.ledger.stand_by()
             self.intake.begin_reduction()
         # New buckets wait for the end of backward. Their first use uploads tables, loads kernels
         # and connects peers, and each of those blocks the host.

@@ -127,6 +127,8 @@ class Sender:
         if sent.bucket.index() == 0:
             if sent.active:
                 intake.begin_backward()  # this rank may have no gradient of its own yet
+            else:
+                intake.ledger.stand_by()
             if not sent.active or stock.finalized_manually(ddp):
                 intake.begin_reduction()
         parameters: list = sent.bucket.parameters()

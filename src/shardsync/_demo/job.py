@@ -18,7 +18,7 @@ from .._tools.clipping import clip_grad_norm_
 from .._tools.comparing import compare
 from .._tools.explanation import explain
 from .._torch.c10d import backend_name
-from . import meters, parity, ranks, text
+from . import faults, meters, parity, ranks, text
 from .model import Config, Transformer, shard, tensor_parallel
 
 ALGORITHMS = ("exchange", "native", "two_level")
@@ -201,9 +201,20 @@ class Demo:
             f"\nA whole forward and backward in fp32, from shardsync.compare(model, step):\n{found}"
         )
 
+    def find_faults(self, record: str | None) -> bool:
+        """Inject a spike and a slow rank, and return whether both were named."""
+        if dist.get_world_size() == 1:
+            return True
+        say(f"\nWatching a job under FSDP, as shardsync run --watch does. {faults.plan()}")
+        model = self.build(ReducePolicy(watch=True), "fp32", tp=False)
+        batches = (self.mine(each, tp=False) for each in text.batches(self.data, self.batch_size))
+        named = faults.inject(model, batches, record)
+        say("Both ranks were named." if named else "FAILED: the two ranks were not both named.")
+        return named
 
-def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
-    """Run the demo on this rank, and return whether the gradients matched a single process's."""
+
+def run(data: bytes, steps: int, device: str, triton: bool, record: str | None = None) -> bool:
+    """Run the demo on this rank, and return whether all its checks passed."""
     # Gathering a whole gradient to compare it draws advice on speed, which does not apply.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     demo = Demo(data, device)
@@ -222,4 +233,4 @@ def run(data: bytes, steps: int, device: str, triton: bool) -> bool:
     passed &= demo.compare()
     demo.compare_steps()
     say("\nParity: passed." if passed else "\nParity: FAILED. Gradients differ from one process's.")
-    return passed
+    return demo.find_faults(record) and passed

@@ -13,7 +13,6 @@ That is done for a model's first gradient, and for every one after a reader has 
 """
 
 import collections
-import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ from .clock import Lap, clock_of
 
 _MOST_ENTRIES = 256  # beyond this, the entries of equal buckets are added up
 _MOST_LAPS = 1024  # a gradient that is never dropped keeps the times of this many backward passes
-_seals = itertools.count(1)
 
 
 class Entry(NamedTuple):
@@ -48,6 +46,7 @@ class Ledger:
 
     # Told of each ledger that is about to drop figures. `shardsync run --watch` sets it.
     before_drop: Callable[["Ledger"], None] | None = None
+    latest = 0  # the highest `position` so far
 
     def __init__(self, device: torch.device, kernels: str) -> None:
         self.clock, self._kernels = clock_of(device), "torch" if kernels == "torch" else "auto"
@@ -67,6 +66,7 @@ class Ledger:
         self.parameters: dict[int, nn.Parameter] = {}  # those that have figures
         self._versions: list[int | None] | None = None  # while it is sealed, one for each of those
         self._counted = False  # whether a reduction has been counted since the last seal
+        self._joined = False  # whether this rank sent zeros under `join`, and kept no result
         self._dropped_any = False  # whether the model's first gradient is gone
         # This rank's part of the reduced gradients: those that were stepped in backward, and the
         # others if they were measured at the seal.
@@ -79,8 +79,10 @@ class Ledger:
         """Call it before anything writes `.grad`. See [Note: the life of a gradient's figures]."""
         if self._versions is None:
             return
-        changed = self._changed()
-        kept = len(self._versions) - self._versions.count(None) - len(changed)
+        changed = set(self.parameters) if self._joined else self._changed()
+        kept = any(
+            v is not None and k not in changed for k, v in zip(self.parameters, self._versions)
+        )
         if (changed or not kept) and Ledger.before_drop is not None:
             Ledger.before_drop(self)
         if not kept:
@@ -91,12 +93,18 @@ class Ledger:
         if len(self.sent) > _MOST_ENTRIES:
             self._add_up()
 
+    def stand_by(self) -> None:
+        """In place of `open`, on a rank that has run out of data and only matches the others."""
+        self._joined = True
+        self.open()
+        self._joined = True
+
     def clear(self) -> None:
         """Drop all figures."""
         self._dropped_any |= bool(self.parameters)
         self.sent, self.divisors, self.dependent, self.microbatches = [], {}, set(), 1
         self.parameters, self._versions, self._counted = {}, None, False
-        self._stepped, self._measured = [], None
+        self._stepped, self._measured, self._joined = [], None, False
         self.counts.clear()
         self.laps.clear()
 
@@ -124,7 +132,8 @@ class Ledger:
         if self._versions is None and self.parameters:
             self._versions = self._present_versions()
         if self._counted:
-            self._counted, self.position, self._measured = False, next(_seals), None
+            Ledger.latest += 1
+            self._counted, self.position, self._measured = False, Ledger.latest, None
             pipelining.listen_to_scaling(self)
             if self.measures or not self._dropped_any:
                 self._measured = self.measure_gradients(self.parameters.values())
@@ -154,6 +163,8 @@ class Ledger:
 
         See [Note: the norm of the reduced gradient].
         """
+        if self._joined:
+            return None
         late = bool(self._changed())
         self.measures |= late
         if self._measured is not None:

@@ -47,13 +47,13 @@ class Monitor:
     """It lasts from a process group's first report until `close`. It never raises after it is made.
 
     Args:
-        record: The file of `--record`, if there is one.
+        reporter: It takes the outcome of each step, on rank 0. `close` closes it.
     """
 
-    def __init__(self, record: str | None) -> None:
+    def __init__(self, reporter: Reporter | None) -> None:
         self._reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
         self._group, self._survey = SideGroup(self._out_of_patience), Survey(dist.get_world_size())
-        self._reporter = Reporter(record, dist.get_world_size()) if dist.get_rank() == 0 else None
+        self._reporter = reporter
         self._closing, self._progress = False, 0.0  # the last is when it last got anywhere
         self._overflowed = False
         self._thread = threading.Thread(target=self._run, name="shardsync-watch", daemon=True)
@@ -120,6 +120,8 @@ class Monitor:
             if not behind.any():
                 break
         summary = self._survey.take(channel, families, report.reading)
-        apart = drift.find(channel, roster, positions, families, totals(report.checksums.entries))
+        # A rank that has run out of data under `join` is behind by design, until all have.
+        checksums = {} if summary.late else totals(report.checksums.entries)
+        apart = drift.find(channel, roster, positions, families, checksums)
         if self._reporter is not None:
             self._reporter.note(report.step, report.applied, roster, summary, apart)

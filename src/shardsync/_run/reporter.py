@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._record.format import Alarm, Step
 from .._record.writer import RecordWriter
@@ -16,6 +16,8 @@ from .stragglers import Stragglers
 
 DECAY = 0.98  # of the two averages behind a record's noise scale, which so cover about 50 steps
 
+Listener = Callable[[Alarm], object]
+
 
 def tell(text: str) -> None:
     """Print a line of `--watch` on rank 0."""
@@ -27,11 +29,13 @@ class Reporter:
 
     Args:
         record: The file of `--record`, if there is one.
+        listener: It is called with each alarm.
     """
 
-    def __init__(self, record: str | None, ranks: int) -> None:
+    def __init__(self, record: str | None, listener: Listener | None) -> None:
         self._writer = None if record is None else RecordWriter(record, _say_of_record)
-        self._log, self._stragglers = AlarmLog(tell), Stragglers(ranks)
+        self._log, self._stragglers = AlarmLog(tell), Stragglers()
+        self._listener = listener
         self._run = uuid.uuid4().hex[:12]
         self._smoothed: Terms | None = None
         self._steps = self._alarmed = 0
@@ -51,9 +55,14 @@ class Reporter:
         if terms is not None and not alarms and all(map(math.isfinite, terms)):
             old = self._smoothed or Terms(0.0, 0.0)  # the bias towards zero cancels in the ratio
             self._smoothed = Terms(*(DECAY * a + (1 - DECAY) * b for a, b in zip(old, terms)))
-        alarms += [*self._stragglers.note(roster, stats), *drift]
+        if not summary.late:  # or else some rank has run out of data, and does no work
+            alarms += self._stragglers.note(roster, stats)
+        alarms += drift
         self._steps, self._alarmed = self._steps + 1, self._alarmed + bool(alarms)
         self._log.note(step, alarms, applied)
+        if self._listener is not None:
+            for alarm in alarms:
+                self._listener(alarm)
         if self._writer is not None:
             noise, signal = terms or (None, None)
             scale = None if self._smoothed is None else self._smoothed.scale

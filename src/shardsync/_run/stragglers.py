@@ -19,8 +19,9 @@ class Stragglers:
     does, since it has then lost time outside forward and backward, as in loading data.
     """
 
-    def __init__(self, ranks: int) -> None:
-        self._runs = np.zeros((4, ranks))  # the steps, the lag, and its peers' work and whole time
+    def __init__(self) -> None:
+        # By rank: the steps, the lag, and its peers' work and whole time.
+        self._runs: Floats = np.zeros((4, 1))
 
     def note(self, roster: Roster, stats: Stats) -> list[Alarm]:
         """Count one step, and return an alarm for each rank that is slow."""

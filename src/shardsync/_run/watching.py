@@ -5,6 +5,7 @@ just before the next backward drops its figures, or at exit. So all ranks report
 whichever steps they skip.
 """
 
+import contextlib
 import multiprocessing.util
 import weakref
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from .._torch import autograd, c10d, capture
 from .drift import Checksums
 from .explaining import name_of
 from .monitor import Monitor, Report
-from .reporter import tell
+from .reporter import Listener, Reporter, tell
 
 _IN_GRAPH = (
     "a step that is replayed from a CUDA graph runs no Python, so it is not watched. Training goes "
@@ -35,14 +36,15 @@ _IN_GRAPH = (
 
 
 class Watch:
-    """A `Follower` for all of a process's models. From the first one on, it lasts until exit.
+    """A `Follower` for all of a process's models. It lasts until `close`, or until exit.
 
     Args:
         record: The file of `--record`, if there is one.
+        listener: Rank 0 calls it with each alarm, on another thread.
     """
 
-    def __init__(self, record: str | None) -> None:
-        self._record, self._inventory = record, Inventory()
+    def __init__(self, record: str | None, listener: Listener | None = None) -> None:
+        self._record, self._listener, self._inventory = record, listener, Inventory()
         self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._reported: weakref.WeakKeyDictionary[Ledger, int] = weakref.WeakKeyDictionary()
         self._monitor: Monitor | None = None
@@ -51,7 +53,9 @@ class Watch:
         self._forward_unreported = False  # whether a model has run since the last step was counted
         self._stepped_in_backward = False
         self._told: set[str] = set()
-        self._hooked = self._failed = False
+        self._seen = Ledger.latest  # while that stays the same, no ledger has a new gradient
+        self._hooks: contextlib.ExitStack | None = None  # from the first model on
+        self._failed = False
 
     def __call__(self, model: nn.Module) -> None:
         if not all(reducer.policy.watch for reducer in reducers_of(model, "run")):
@@ -62,15 +66,27 @@ class Watch:
             return
         self._follow_group()
         self._models[model] = None
-        if not self._hooked:
-            self._hooked, self._forward_unreported = True, True
+        self._forward_unreported = True
+        if self._hooks is None:
+            self._hooks = hooks = contextlib.ExitStack()
             # A closure's backward runs inside the step, so only the later hook sees its gradient.
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._at_step))
-            register_optimizer_step_post_hook(torch.compiler.disable(self._at_step))
-            switch.before_each_forward(self._before_forward)
+            for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+                hooks.callback(register(torch.compiler.disable(self._at_step)).remove)
+            hooks.callback(switch.before_each_forward(self._before_forward))
+            hooks.callback(setattr, Ledger, "before_drop", Ledger.before_drop)
             Ledger.before_drop = self._before_drop
             # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked.
-            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=1)
+            hooks.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=1).cancel)
+
+    def close(self) -> None:
+        """Report what is left, sum up, and follow nothing more."""
+        if dist.is_initialized():
+            self._report(self._ledgers(), self._stepped_in_backward)
+        if self._monitor is None and not self._told:
+            tell("no step was watched, since no optimiser stepped with a reduced gradient.")
+        self._end_run()
+        if self._hooks is not None:
+            self._hooks.close()
 
     def _follow_group(self) -> None:
         """Begin a new run, if the script has made a new default process group."""
@@ -93,9 +109,10 @@ class Watch:
             self._stepped_in_backward = True
         elif capture.capturing():
             self._tell_once(_IN_GRAPH)
-        elif self._forward_unreported:
-            ledgers = self._ledgers()
-            if not ledgers:  # stock reduces the models just now, as in its turn under `--compare`
+        elif self._forward_unreported or self._seen != Ledger.latest:
+            ledgers, self._seen = self._ledgers(), Ledger.latest
+            # Stock may be reducing the models just now, as in its turn under `--compare`.
+            if self._forward_unreported and not ledgers:
                 self._step, self._forward_unreported = self._step + 1, False
             self._report(ledgers, applied=True)
 
@@ -103,13 +120,6 @@ class Watch:
         if self._is_unreported(ledger) and ledger in (ledgers := self._ledgers()):
             self._report(ledgers, self._stepped_in_backward)
             self._forward_unreported = True  # that of the backward which is beginning
-
-    def _at_exit(self) -> None:
-        if dist.is_initialized():
-            self._report(self._ledgers(), self._stepped_in_backward)
-        if self._monitor is None and not self._told:
-            tell("no step was watched, since no optimiser stepped with a reduced gradient.")
-        self._end_run()
 
     def _ledgers(self) -> list[Ledger]:
         found: dict[Ledger | None, None] = {}
@@ -147,7 +157,8 @@ class Watch:
     def _submit(self, ledgers: Sequence[Ledger], applied: bool) -> None:
         families = self._inventory.last  # if the script has destroyed its process group
         if self._monitor is None:
-            self._monitor = Monitor(self._record)
+            reporter = Reporter(self._record, self._listener) if dist.get_rank() == 0 else None
+            self._monitor = Monitor(reporter)
         if self._group is not None and (group := self._group()) and not c10d.is_destroyed(group):
             families = self._inventory.of(list(self._models))
         if self._monitor.running:
