@@ -58,8 +58,9 @@ def test_a_restart_appends_and_a_last_nan_is_still_named(tmp_path):
     old = Path(__file__).parents[1] / "data" / "record-1.jsonl"
     (tmp_path / "record.jsonl").write_bytes(old.read_bytes())
     _, said = watch(tmp_path, "crash")
-    assert (tmp_path / "record.jsonl").read_bytes().startswith(old.read_bytes())
-    assert alarms(runs(tmp_path)[-1]) == [(1, "nonfinite", 0)]
+    before, last = (tmp_path / "record.jsonl").read_bytes().rstrip().rsplit(b"\n", 1)
+    assert before == old.read_bytes().rstrip()  # its last line was cut short
+    assert alarms([json.loads(last)]) == [(1, "nonfinite", 0)]
     assert "step 1: rank 0 on host node0 has sent a NaN" in said[0]
 
 

@@ -1,4 +1,4 @@
-"""Stock training scripts with faults in them. The arguments name the jobs to run, one after another.
+"""Stock training scripts with faults in them. The arguments name a folder, and the jobs to run.
 
 Each job has a process group of its own, and so is a run of its own in the record.
 """

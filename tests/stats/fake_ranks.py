@@ -1,5 +1,6 @@
 """Rank 0 of a survey runs as it is. A fake all-reduce adds what the other ranks would have sent."""
 
+import functools
 import json
 import types
 
@@ -16,6 +17,7 @@ def survey_of_fake_ranks(world, families_of):
     # Rank 0 holds every family, so the others send no names.
     scripted = [*_gathered(cards[1:]), *_gathered([{}] * (world - 1))]
 
+    @functools.lru_cache(1)
     def others(figures_of):
         table = _Table(survey.roster)
         for rank in range(1, world):

@@ -32,6 +32,7 @@ def figures_of(parameters, faults):
     return figures
 
 
+@pytest.mark.slow
 def test_any_of_4096_ranks_is_named_from_one_small_table():
     faults = {(3001, int(np.argmin(figures_of(300, {})(0)[0].sent))): 500, (77, 5): np.nan}
     faults[0, 200] = 100  # one of the sampled ranks
@@ -54,6 +55,7 @@ def test_a_fault_is_found_at_the_very_first_call():
     ]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_ranks_times_parameters():
     def peak(ranks, parameters):
         found = survey_of_fake_ranks(ranks, families_of(1, parameters, ranks))(
