@@ -37,12 +37,12 @@ def test_a_step_is_in_the_file_at_once_and_a_restart_appends(tmp_path):
 def test_a_line_is_strict_json_whatever_the_figures_and_names():
     name = 'a"\\\n\r\0\u2028\udcff节'
     alarm = Alarm("spike", np.int64(1), name, name, math.inf)
-    norms = np.array([1.2345678e30, math.nan], np.float32)
+    norms = np.array([1.2345678e30, math.nan, math.inf, -math.inf, 0, 1e-7], np.float32)
     line = lines(np.int64(7), norm=math.inf, noise=None, rank_norms=norms, alarms=[alarm])
     assert len(line.decode("ascii").splitlines()) == 1
     got = json.loads(line, parse_constant=pytest.fail)
     assert (got["format"], got["step"], got["norm"], got["noise"]) == (1, 7, None, None)
-    assert got["rank_norms"] == [1.2346e30, None]
+    assert got["rank_norms"] == [1.2346e30, None, None, None, 0, 1e-7]
     assert got["alarms"] == [alarm._replace(ratio=None)._asdict()]
 
 

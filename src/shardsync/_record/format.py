@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 def encode(step: Step) -> bytes:
     """The line for `step`, with its line end. It is ASCII, since JSON escapes all else."""
-    fields = {
+    head = {
         "format": FORMAT,
         "step": int(step.step),
         "time": _finite(step.time),
@@ -56,15 +56,19 @@ def encode(step: Step) -> bytes:
         "noise": _finite(step.noise),
         "signal": _finite(step.signal),
         "noise_scale": _finite(step.noise_scale),
-        "rank_norms": _rounded(step.rank_norms),
-        "compute_seconds": _rounded(step.compute_seconds),
-        "wait_seconds": _rounded(step.wait_seconds),
-        "alarms": [
-            alarm._asdict() | {"rank": int(alarm.rank), "ratio": _finite(alarm.ratio)}
-            for alarm in step.alarms
-        ],
     }
-    return json.dumps(fields, allow_nan=False).encode() + b"\n"
+    alarms = [
+        alarm._asdict() | {"rank": int(alarm.rank), "ratio": _finite(alarm.ratio)}
+        for alarm in step.alarms
+    ]
+    members = [
+        json.dumps(head)[1:-1],
+        f'"rank_norms": {_json_list(step.rank_norms)}',
+        f'"compute_seconds": {_json_list(step.compute_seconds)}',
+        f'"wait_seconds": {_json_list(step.wait_seconds)}',
+        f'"alarms": {json.dumps(alarms)}',
+    ]
+    return ("{" + ", ".join(members) + "}\n").encode()
 
 
 def _finite(value: float | None) -> float | None:
@@ -72,6 +76,10 @@ def _finite(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-def _rounded(values: Sequence[float]) -> list[float | None]:
-    """`values` to five significant digits, since these lists are most of a record's size."""
-    return [_finite(float(f"{value:.5g}")) for value in values]
+def _json_list(values: Sequence[float]) -> str:
+    """`values` as JSON, to five significant digits, since they are most of a record's size.
+
+    The job waits for this, and one call of `format` is much faster than rounding and `json.dumps`.
+    """
+    text = ", ".join(["{:.5}"] * len(values)).format(*map(float, values))
+    return "[" + text.replace("-inf", "null").replace("inf", "null").replace("nan", "null") + "]"
