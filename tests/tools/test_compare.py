@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import io
 import random
 import types
 from unittest import mock
@@ -269,6 +270,36 @@ def test_a_lossier_wire_is_offered_only_if_it_is_clearly_quicker():
     text = str(Comparison((Trial(None, 1, 1, (1, 1), 0, 0), *rows)))
     offered = [line for line in text.splitlines() if "shardsync.attach" in line]
     assert [line.split("'")[1] for line in offered] == ["hadamard8", "hadamard4"]
+
+
+def test_the_advice_mentions_memory_only_if_that_rises():
+    def text(peak_bytes):
+        own = Trial(NATIVE, 0.5, 2, (1.9, 2.1), peak_bytes, 1e-7)
+        return str(Comparison((Trial(None, 1, 1, (1, 1), 10**9, 0), own)))
+
+    assert "stock's speed, with 250 MB more peak memory (+25.0%), use:" in text(1_250_000_000)
+    for peak_bytes in (10**9, 9 * 10**8, None):
+        assert "stock's speed, use:" in text(peak_bytes)
+
+
+def test_the_heading_says_that_the_error_is_the_distance_from_stock():
+    rows = Trial(None, 1, 1, (1, 1), 0, 0), Trial(NATIVE, 1, 1, (1, 1), 0, 3e-3)
+    heading, *_, remark, _ = str(Comparison(rows)).splitlines()
+    assert heading.endswith("distance from stock") and "less accurate" in remark
+
+
+@ranks
+def test_rank_0_shows_progress_while_the_turns_run():
+    model, seen = stock("FSDP2", Net()), set()
+
+    def step():
+        seen.add(len(output.getvalue().splitlines()))
+        model(data()).backward()
+
+    with contextlib.redirect_stderr(io.StringIO()) as output:
+        compare(model, step, repeats=2)
+    assert seen == ({0} if dist.get_rank() else {1, 2, 3, 4})
+    assert dist.get_rank() or "turn 4 of 4" in output.getvalue()
 
 
 def test_the_advice():

@@ -14,7 +14,7 @@ from .._torch import c10d
 from .._torch.tensors import local_of, refuse_fake_mode
 from .._torch.version import check_version
 from .comm_hook import CommHook, Hook
-from .model_hooks import hook_model, unhook_model
+from .model_hooks import hook_model, on_new_model, unhook_model
 from .planner import Options
 from .reducer import DDPReducer
 from .registry import OWNER, ParamRegistry
@@ -78,6 +78,8 @@ def replicate(
     options = Options(policy, bucket_mb * 2**20, timing)
     if existing is None:
         hook_model(DDPReducer(model, mesh, axes, ranks, options))
+        for callback in on_new_model:
+            callback(model)
     elif c10d.is_destroyed(existing.axis.parent):
         _replace(existing, lambda: DDPReducer(model, mesh, axes, ranks, options))
     elif existing.model is model and list(existing.axis.ranks) == ranks:

@@ -5,6 +5,7 @@ Process groups cannot be copied or pickled, so in a copy of the model these hook
 
 import inspect
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -12,6 +13,10 @@ from torch.distributed.algorithms.join import JoinHook
 
 from .reducer import DDPReducer
 from .registry import OWNER
+
+# What `enable` wants to hear of: each model that is newly replicated, and each eager forward of one.
+on_new_model: list[Callable[[nn.Module], object]] = []
+on_forward: list[Callable[[], object]] = []
 
 
 def hook_model(reducer: DDPReducer) -> None:
@@ -53,6 +58,8 @@ class _BeforeForward(_Hook):
             return
         owner = vars(module).get(OWNER)
         if owner is self.reducer and self.reducer is not None:
+            for callback in on_forward:
+                callback()
             self.reducer.before_forward(inspect.currentframe().f_back)  # type: ignore[union-attr,arg-type]
         elif (
             not owner

@@ -203,7 +203,7 @@ class DDPReducer(Reducer):
         if training := torch.is_grad_enabled():
             self._check()
             self._prepare_for_backward()
-        if self.options.broadcast_buffers == "before_forward" and not self._joining:
+        if self.options.broadcast_buffers == "before_forward" and not self.joining:
             if self._buffers_due:
                 self._rounds.settle()
                 self._rounds.buffers.check_and_send()
@@ -266,7 +266,7 @@ class DDPReducer(Reducer):
     def _own_header(self) -> Header:
         """This rank's header for a round in backward. `Rounds.send` adds more flags later."""
         timing, inside = self.options.broadcast_buffers, self._calls.around_backward()
-        forward_seen = (self.state is _FORWARD or inside) and not self._joining
+        forward_seen = (self.state is _FORWARD or inside) and not self.joining
         # Under "before_forward", the round sends the buffers if no forward hook has done so.
         due = not forward_seen if timing == "before_forward" else bool(timing)
         return Header(training=True, inside_forward=inside, buffers_due=due)
@@ -348,7 +348,8 @@ class DDPReducer(Reducer):
         return join
 
     @property
-    def _joining(self) -> bool:
+    def joining(self) -> bool:
+        """Whether the model is inside torch's `Join`."""
         return self._rounds.join is not None and self._rounds.join.enabled
 
     def _end_join(self, source: int) -> None:

@@ -28,9 +28,9 @@ from .._tools.trials import exact_policies
 from .._torch import autograd, capture
 from .explaining import name_of
 from .meetings import Meetings
-from .models import Digests, Models
+from .models import Digests, Models, policy_of
 from .optimizer_steps import OptimizerSteps, StepCounter
-from .turns import MOST_STEPS, ROUNDS, Turns
+from .turns import MOST_STEPS, ROUNDS, Turns, argument_for, command_for
 
 # A job that uses CUDA graphs captures them after a few steps, which under DDP are at least 11. It
 # must do so under the policy that it has warmed up, so on a GPU the turns begin only after these.
@@ -52,6 +52,8 @@ class _Note(NamedTuple):
     warm_up: int
     steps: int  # how many the job has run
     objection: str  # why there can be no further turn, or an empty string
+    objection_to_stock: str  # why stock may take none, or an empty string
+    home: str  # the policy that its models return to, as code
     refused: list[str]  # the policies that its models cannot take, as code
     names: Digests  # from `Models.names`, at the first meeting
     absent: Digests  # from `Models.absent`
@@ -66,17 +68,22 @@ class _Outcome(NamedTuple):
     steps: int
     warm_up: int
     objection: str
-    can_return: bool  # whether the models can go back to the policy of the flags
-    policies: list[dict[str, Any]]  # the fields of those that are to take turns with stock
+    objection_to_stock: str
+    can_return: bool  # whether the models can go back to the policy that they began under
+    policies: list[dict[str, Any]]  # the fields of those that are to take turns
     seconds: float | None
     peak_bytes: int | None
 
 
 class Compare:
-    """A `Follower` that runs the comparison, and then leaves the models under `policy` again."""
+    """A `Follower` that runs the comparison, and then leaves the models as it found them.
+
+    `policy` is that of the flags. The models that have it take turns. If there are none, those to
+    which the script has given a policy do.
+    """
 
     def __init__(self, policy: ReducePolicy) -> None:
-        self._policy, self._models, self._counter = policy, Models(policy), StepCounter()
+        self._policy, self._models, self._counter = policy, Models(policy, False), StepCounter()
         self._meetings: Meetings | None = None  # from the first model until the end
         self._turns: Turns | None = None  # from the first meeting
         self._hooks = contextlib.ExitStack()  # closing it ends every call from the job
@@ -90,15 +97,29 @@ class Compare:
             return
         if self._turns is not None:
             self._say(f"leaves out {name_of(model)}, which first ran after the turns had begun.")
-        elif not self._models.add(model):
-            self._say(
-                f"leaves out {name_of(model)}, because the script chooses its reduction, and may "
-                "rely on that. Call shardsync.compare(model, step) instead."
-            )
+        elif not self._admit(model):
+            self._leave_out(model)
         elif self._meetings is None:
-            self._meetings, self._start = Meetings(), time.perf_counter()
+            self._meetings, self._start = Meetings("compare"), time.perf_counter()
             self._hooks.callback(OptimizerSteps(self._after_step, self._at_exit).close)
             self._hooks.callback(switch.before_each_forward(self._notice_capture))
+
+    def _admit(self, model: nn.Module) -> bool:
+        """Add `model` if it can take turns with the others, or in place of the script's models."""
+        if (policy := policy_of(model)) is None:
+            return False
+        scripted = not switch.has_taken(model) or policy != self._policy
+        if not self._models or (self._models.scripted and not scripted):
+            for each in self._models:
+                self._leave_out(each)
+            self._models = Models(policy, scripted)
+        return scripted == self._models.scripted and self._models.add(model)
+
+    def _leave_out(self, model: nn.Module) -> None:
+        self._say(
+            f"leaves out {name_of(model)}, because the script gives it a reduction of its own. "
+            "Call shardsync.compare(model, step) for it."
+        )
 
     def _notice_capture(self) -> None:
         if capture.capturing():
@@ -157,20 +178,20 @@ class Compare:
         if turns is not None and len(self._seconds) >= turns.length:
             seconds = statistics.median(self._seconds[turns.warm_up :][: turns.timed])
         objection = models.objection()
-        possible = turns.contenders if turns else self._like_flags(CHOICES["algorithm"])
-        refused = [as_code(p) for p in {*possible, self._policy} if p and not models.can_take(p)]
+        possible = turns.contenders if turns else self._variants(CHOICES["algorithm"])
+        refused = [as_code(p) for p in {*possible, models.home} if p and not models.can_take(p)]
         return _Note(
             rank(), host_name(), models.device.type == "cpu", models.warm_up, self._counter.most,
-            objection, refused, {} if turns else models.names(), models.absent(), seconds,
-            self._peak_bytes,
+            objection, models.objection_to_stock(), as_code(models.home), refused,
+            {} if turns else models.names(), models.absent(), seconds, self._peak_bytes,
         )  # fmt: skip
 
-    def _like_flags(self, algorithms: Sequence[Any]) -> list[ReducePolicy]:
-        """A policy for each algorithm, and that of the flags with an exact wire.
+    def _variants(self, algorithms: Sequence[Any]) -> list[ReducePolicy]:
+        """A policy for each algorithm, and the job's own with an exact wire.
 
-        All keep the flags' kernels and `watch`, since the job will go on using those.
+        All keep the job's kernels and `watch`, since it will go on using those.
         """
-        own = dataclasses.replace(self._policy, wire="exact", seed=0)
+        own = dataclasses.replace(self._models.home, wire="exact", seed=0)
         found = [ReducePolicy(each, own.kernels, watch=own.watch) for each in algorithms]
         return [*dict.fromkeys([*found, own])]
 
@@ -181,18 +202,23 @@ class Compare:
         objections = [note.objection for note in notes]
         if not _agree([note.names for note in notes]):
             objections += ["ranks that reduce together have not all run the same models"]
+        if len({note.home for note in notes}) > 1:
+            objections += ["the script gives its ranks different policies"]
+        to_stock = [note.objection_to_stock for note in notes]
         if not _agree([note.absent for note in notes]):
-            objections += ["FSDP2's ranks use different parameters, which stock reduces wrongly"]
+            to_stock += ["FSDP2's ranks use different parameters, which stock reduces wrongly"]
         policies = []
         if self._turns is None:
             hosts, on_cpu = Hosts([n.host for n in notes]), all(n.on_cpu for n in notes)
-            wanted = self._like_flags([each.algorithm for each in exact_policies(hosts, on_cpu)])
+            wanted = self._variants([each.algorithm for each in exact_policies(hosts, on_cpu)])
             policies = [dataclasses.asdict(p) for p in wanted if as_code(p) not in refused]
-        elif refused:
-            objections += [f"the model can no longer be reduced with {min(refused)}"]
+        else:
+            objections += to_stock if None in self._turns.contenders else []
+            objections += [f"the model can no longer be reduced with {p}" for p in sorted(refused)]
         return _Outcome(
             notes[0].rank, max(n.steps for n in notes), max(n.warm_up for n in notes),
-            next(filter(None, objections), ""), as_code(self._policy) not in refused, policies,
+            next(filter(None, objections), ""), next(filter(None, to_stock), ""),
+            not any(note.home in note.refused for note in notes), policies,
             max((n.seconds for n in notes if n.seconds is not None), default=None),
             max((n.peak_bytes for n in notes if n.peak_bytes is not None), default=None),
         )  # fmt: skip
@@ -206,20 +232,29 @@ class Compare:
             turns.finish_turn(outcome.seconds, outcome.peak_bytes)
             if before < turns.rounds < ROUNDS:
                 self._say(f"has run {turns.rounds} of {ROUNDS} rounds, at step {outcome.steps}.")
+        if turns is None and not objection and len(self._contenders(outcome)) < 2:
+            objection = "the model can be reduced in only one way"
         finished = turns is not None and turns.rounds == ROUNDS
         if not finished and outcome.steps >= MOST_STEPS:
             objection = objection or f"it may take no more than {MOST_STEPS} steps"
         if finished or objection:
             if outcome.can_return:
-                self._models.put_under(self._policy)
+                self._models.put_under(self._models.home)
             self._end(f"has stopped, because {objection}." if objection else "has finished.")
         else:
             turns = turns or self._begin(outcome)
             self._models.put_under(turns.contender)
         gc.collect()  # the last turn's buffers
 
+    def _contenders(self, outcome: _Outcome) -> list[ReducePolicy | None]:
+        """Who takes turns, by the first meeting's outcome. The others are held to the first."""
+        first = self._models.home if outcome.objection_to_stock else None
+        return [*dict.fromkeys([first, *(ReducePolicy(**fields) for fields in outcome.policies)])]
+
     def _begin(self, outcome: _Outcome) -> Turns:
-        contenders = [None, *(ReducePolicy(**fields) for fields in outcome.policies)]
+        if outcome.objection_to_stock:
+            self._say(f"gives stock no turn, because {outcome.objection_to_stock}.")
+        contenders = self._contenders(outcome)
         self._turns = Turns(contenders, outcome.warm_up, MOST_STEPS - outcome.steps)
         names = ", ".join(map(label, contenders))
         self._say(f"gives the next {self._turns.steps} steps in turns to {names}.")
@@ -241,12 +276,16 @@ class Compare:
     def _end(self, headline: str) -> None:
         self._ended, self._meetings = True, None
         self._hooks.close()
-        lines = [headline, *(self._turns.report() if self._turns else ())]
-        if self._models:
-            lines += [f"Training goes on under {label(self._models.policy)}."]
-        if self._models and self._models.policy != self._policy:
-            lines[-1] += f" To train under {as_code(self._policy)}, restart without --compare."
+        lines, models = [headline, *self._report()], self._models
+        if models:
+            lines += [f"Training goes on under {label(models.policy)}."]
+        if models and models.policy != models.home:
+            lines[-1] += f" To train under {as_code(models.home)}, restart without --compare."
         self._say("\n".join(lines))
+
+    def _report(self) -> list[str]:
+        spell = argument_for if self._models.scripted else command_for
+        return self._turns.report(spell) if self._turns else []
 
     def _at_exit(self) -> None:
         if not (steps := self._counter.most):
@@ -255,7 +294,7 @@ class Compare:
                 "Call shardsync.compare(model, step) instead."
             )
             return
-        lines = self._turns.report() if self._turns else []
+        lines = self._report()
         advice = f"It has no result yet, and needs up to {MOST_STEPS} steps."
         self._say(
             "\n".join([f"was cut short, as the job ended at step {steps}.", *(lines or [advice])])

@@ -10,12 +10,13 @@ collectives that it had begun, so all stand at the same place in the order of th
 makes it safe to change the reduction, however the ranks have counted their steps.
 """
 
+import collections
 import contextlib
 import itertools
 import json
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +24,8 @@ import torch.distributed as dist
 
 from .._torch import c10d
 
-_series = itertools.count()
+# By topic, the numbers of this process's series of meetings.
+_series: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class EndedError(RuntimeError):
@@ -34,13 +36,13 @@ class Meetings:
     """One rank's part in a series of meetings of all the ranks that have made such an object.
 
     Notes and outcomes are whatever JSON can hold. Every method raises a RuntimeError if the store
-    cannot be reached.
+    cannot be reached. The objects of one `topic` are matched in the order in which they were made.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, topic: str = "") -> None:
         # torchrun's store outlives a restart.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"shardsync/meetings/{restart}/{next(_series)}"
+        self._prefix = f"shardsync/meetings/{restart}/{topic}{next(_series[topic])}"
         self._group = weakref.ref(c10d.default_group())
         self._number = 0  # of the first meeting whose end this rank has not seen
         self._size = 0  # how many ranks meet. The first meeting with an outcome settles that.

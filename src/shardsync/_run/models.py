@@ -7,6 +7,7 @@ and a forward whose backward is still to come stays valid.
 import collections
 import hashlib
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -14,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 from .._ddp import attached
+from .._ddp.reducer import StepState
 from .._fsdp import api as sharded
 from .._fsdp.root import RootState
 from .._plan import marks
 from .._plan.axis import Axis
 from .._plan.policy import ReducePolicy
-from .._tools import switch
 from .._tools.attachment import Parts, attach_parts, check_detachable
-from .._tools.reducers import names_of
+from .._tools.reducers import ddp_reducers_of, names_of
 from .._torch import ddp as stock
 from .._torch.fsdp_group import groups_of
 from .explaining import name_of
@@ -36,22 +37,31 @@ class Models:
     """This rank's models that take turns. All are under `policy`, or under stock if that is None.
 
     They are held weakly. One whose reduction the script changes by itself is let go.
+
+    Args:
+        home: The policy that they begin under, and return to.
+        scripted: Whether the script has chosen that policy, and not the flags of the command.
     """
 
-    def __init__(self, policy: ReducePolicy) -> None:
-        self.policy: ReducePolicy | None = policy
+    def __init__(self, home: ReducePolicy, scripted: bool) -> None:
+        self.home, self.scripted = home, scripted
+        self.policy: ReducePolicy | None = home
         self.device = torch.device("cpu")
         self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._changed = ""  # the objection that follows from having let one go
 
     def add(self, model: nn.Module) -> bool:
-        """Let `model` take part, and return True, unless the script has chosen its reduction."""
-        if not (switch.has_taken(model) and self._is_as_left(model)):
+        """Let `model` take part, and return True, unless any of it has another policy."""
+        if not self._is_as_left(model):
             return False
         self._models[model] = None
-        groups, wrappers, _ = _parts_of(model)
-        self.device = groups[0].device if groups else wrappers[0].device  # type: ignore[assignment]
+        groups, wrappers, replicated = _parts_of(model)
+        first = [*groups, *wrappers, *(reducer.axis for reducer in replicated)][0]
+        self.device = first.device  # type: ignore[attr-defined]
         return True
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._models)
 
     def __len__(self) -> int:
         return len(self._models)
@@ -59,7 +69,8 @@ class Models:
     @property
     def warm_up(self) -> int:
         """The steps after a change that are not yet steady. DDP reorders its buckets after one."""
-        return 2 if self._parts().wrappers else 1
+        _, wrappers, replicated = self._parts()
+        return 2 if wrappers or replicated else 1
 
     def first_stepped_by(self, optimizer: Optimizer) -> int | None:
         """The `id` of the first parameter of these models that `optimizer` steps, if there is one.
@@ -78,6 +89,8 @@ class Models:
                 attached.check_detachable(ddp)
         except RuntimeError:
             return False
+        if any(each.state in (StepState.BACKWARD, StepState.FAILED) for each in parts.replicated):
+            return False
         return not any(
             group.finalized_manually or any(param.holds_gradient() for param in group.params())
             for group in parts.groups
@@ -88,18 +101,29 @@ class Models:
         for model in [each for each in self._models if not self._is_as_left(each)]:
             del self._models[model]
             self._changed = f"the script has changed how {name_of(model)} is reduced"
-        groups, wrappers, _ = self._parts()
-        if any(map(stock.is_joining, wrappers)):
-            return "the job uses DDP's join, so its ranks may run different numbers of steps"
-        if any(marks.marked_mesh(p.places) is not None for g in groups for p in g.params()):
-            return "stock would ignore mark_partial, and so train wrongly"
+        _, wrappers, replicated = self._parts()
+        if any(map(stock.is_joining, wrappers)) or any(each.joining for each in replicated):
+            return "the job uses Join, so its ranks may run different numbers of steps"
+        if any(each.hook_name is not None for each in replicated):
+            return "a communication hook does the sending, so no policy would be used"
         return self._changed
+
+    def objection_to_stock(self) -> str:
+        """Why stock may take no turn with these models, or an empty string if it may."""
+        if self.scripted:
+            return "the script sets shardsync up by itself, and may rely on it"
+        params = (param for group in self._parts().groups for param in group.params())
+        if any(marks.marked_mesh(param.places) is not None for param in params):
+            return "stock would ignore mark_partial, and so train wrongly"
+        return ""
 
     def can_take(self, policy: ReducePolicy) -> bool:
         """Whether `put_under(policy)` would succeed."""
-        groups, wrappers, _ = self._parts()
+        groups, wrappers, replicated = self._parts()
         try:
             sharded.prepare(groups, policy)
+            for reducer in replicated:
+                reducer.check_policy(policy)
             for ddp in wrappers:
                 attached.check_attachable(ddp, policy)
         except (ValueError, RuntimeError):
@@ -110,7 +134,9 @@ class Models:
         """Which models and groups this rank reduces with each set of peers."""
         found = collections.defaultdict(list)
         for model in self._models:
-            groups, wrappers, _ = _parts_of(model)
+            groups, wrappers, replicated = _parts_of(model)
+            for replica in replicated:
+                found[replica.axis.ranks].append(name_of(model))
             for ddp in wrappers:
                 found[Axis("dp", ddp.process_group, self.device).ranks].append(name_of(model))
             for reducer in filter(None, map(sharded.reducer_of, groups)):
@@ -134,11 +160,13 @@ class Models:
         if policy == self.policy:
             return
         parts = self._parts()
-        # FSDP2's groups always go by way of stock, so that one turn's buffers burden no other's.
+        for reducer in filter(None, map(sharded.reducer_of, parts.groups)):
+            reducer.wait()
         for group in parts.groups:
-            sharded.remove(group)
+            if policy is None:
+                sharded.remove(group)
         for group in parts.groups:
-            RootState.take(group)
+            RootState.take(group)  # so that one turn's buffers burden no other's
         if policy is None:
             for ddp in parts.wrappers:
                 attached.detach(ddp)
@@ -147,9 +175,8 @@ class Models:
         self.policy = policy
 
     def _parts(self) -> Parts:
-        found = [_parts_of(model) for model in self._models]
-        groups = [group for parts in found for group in parts.groups]
-        return Parts(groups, [ddp for parts in found for ddp in parts.wrappers], [])
+        by_kind = zip(Parts([], [], []), *map(_parts_of, self._models))
+        return Parts(*([part for parts in kind for part in parts] for kind in by_kind))
 
     def _is_as_left(self, model: nn.Module) -> bool:
         """Whether all of `model` is under `policy`, with no other choice by the script."""
@@ -157,15 +184,24 @@ class Models:
         if self.policy is None:
             chosen = (d in attached.left_to_stock or stock.comm_hook_of(d)[0] for d in wrappers)
             return not any(chosen) and not any(map(sharded.is_decided, groups))
-        owners = [*map(sharded.reducer_of, groups), *map(attached.state_of, wrappers)]
-        return all(owner is not None and owner.policy == self.policy for owner in owners)
+        return policy_of(model) == self.policy
+
+
+def policy_of(model: nn.Module) -> ReducePolicy | None:
+    """The policy that all of `model` is under, or None if there is no such policy."""
+    groups, wrappers, replicated = _parts_of(model)
+    owners = [*map(sharded.reducer_of, groups), *map(attached.state_of, wrappers), *replicated]
+    policies = {None if owner is None else owner.policy for owner in owners}
+    return policies.pop() if len(policies) == 1 else None
 
 
 def _parts_of(model: nn.Module) -> Parts:
-    """What `enable` takes of `model`."""
+    """What takes turns in `model`. The replicated rest of a sharded model stays as it is."""
     if isinstance(model, DDP):
         return Parts([], [model], [])
-    return Parts(groups_of(*model.modules()), [], [])
+    if groups := groups_of(*model.modules()):
+        return Parts(groups, [], [])
+    return Parts([], [], [each for each in ddp_reducers_of(model) if each.model is model])
 
 
 def _digests(found: dict[tuple[int, ...], list[str]]) -> Digests:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from .._plan.policy import ReducePolicy
+from .._plan.policy import ReducePolicy, as_code
 from .._tools import measuring
 from .._tools.comparison import Comparison, Trial, advise, tabulate
 
@@ -17,7 +17,8 @@ class Turns:
     """The turns of `contenders`, which fill at most `steps` steps. It is the same on every rank.
 
     A turn has `warm_up` untimed steps, and then `timed` ones. In the first round one more follows,
-    in which memory is measured. The first contender is None, which stands for stock.
+    in which memory is measured. Speeds are relative to the first contender. That is None, which
+    stands for stock, unless stock can take no turn.
     """
 
     def __init__(self, contenders: Sequence[ReducePolicy | None], warm_up: int, steps: int) -> None:
@@ -52,13 +53,16 @@ class Turns:
         self._peaks.setdefault(self.contender, peak_bytes)
         self._done += 1
 
-    def report(self) -> list[str]:
-        """The table so far and the advice, as lines. There are none until two have had a turn."""
+    def report(self, spell: Callable[[ReducePolicy], str]) -> list[str]:
+        """The table so far and the advice, as lines. There are none until two have had a turn.
+
+        `spell` gives what the user must type for a policy.
+        """
         if self._done < 2:
             return []
-        rows = []
+        rows, first = [], self._seconds[self.contenders[0]]
         for policy, peak in self._peaks.items():
-            speed, low, high = measuring.speed(self._seconds[policy], self._seconds[None])
+            speed, low, high = measuring.speed(self._seconds[policy], first)
             seconds = statistics.median(self._seconds[policy])
             # Each turn has batches of its own, so there is no distance from stock to measure.
             rows.append(Trial(policy, seconds, speed, (low, high), peak, error=0.0))
@@ -70,7 +74,7 @@ class Turns:
             lines += [
                 f"With {self.rounds} of {ROUNDS} rounds, the intervals are less sure than 95%."
             ]
-        return [*lines, *advise(result, command_for)]
+        return [*lines, *advise(result, spell)]
 
 
 def command_for(policy: ReducePolicy) -> str:
@@ -80,3 +84,8 @@ def command_for(policy: ReducePolicy) -> str:
         if (value := getattr(policy, field.name)) != field.default:
             words.append(f"--{field.name}" if value is True else f"--{field.name} {value}")
     return " ".join([*words, "SCRIPT"])
+
+
+def argument_for(policy: ReducePolicy) -> str:
+    """What sets `policy` in a script that chooses its own, and so ignores the flags."""
+    return f"reduce=shardsync.{as_code(policy)}"

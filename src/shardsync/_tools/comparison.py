@@ -66,21 +66,27 @@ def tabulate(result: Comparison, distances: bool) -> list[str]:
     """The lines of the table. Its last column is left out unless `distances` were measured."""
     header = ("reduction", "step", "speed", "95% interval", "peak memory", "distance from stock")
     width = len(header) if distances else -1
-    lines = table(header[:width], [_cells(row)[:width] for row in result.rows])
+    cells = [_cells(row, first=row is result.rows[0])[:width] for row in result.rows]
+    lines = table(header[:width], cells)
     if any(row.error > result.rows[0].error for row in result.rows if not row.narrow):
         lines += ["Stock's gradient is rounded too, and may be the less accurate of the two."]
     return lines
 
 
 def advise(result: Comparison, spell: Callable[[ReducePolicy], str]) -> list[str]:
-    """The lines that say what to use. `spell` gives what the user must type for a policy."""
+    """The lines that say what to use. `spell` gives what the user must type for a policy.
+
+    The first row is stock's, or the present policy's in a job where stock can take no turn.
+    """
     stock, exact, lines = result.rows[0], result._quickest_exact(), []
     differing = any(map(result._differs, result.rows[1:]))
-    if exact.policy is None and not differing:
-        lines += ["Stock is as good here: no exact policy is clearly quicker."]
-    elif exact.policy is not None:
+    if exact is stock and not differing:
+        name = "Stock" if stock.policy is None else "The present policy"
+        lines += [f"{name} is as good here: no exact policy is clearly quicker."]
+    elif exact is not stock and exact.policy is not None:
+        whose = "stock's" if stock.policy is None else "the present"
         lines += [
-            f"For {exact.speed:.2f} times stock's speed{_memory_cost(exact, stock)}, use:",
+            f"For {exact.speed:.2f} times {whose} speed{_memory_cost(exact, stock)}, use:",
             f"    {spell(exact.policy)}",
         ]
     for narrow in result._narrow_offers(exact):
@@ -111,7 +117,7 @@ def _clearly_beats(row: Trial, rival: Trial) -> bool:
 
 
 def _memory_cost(row: Trial, stock: Trial) -> str:
-    """A clause for the advice if `row` needs more memory than stock, or else an empty string."""
+    """A clause for the advice if `row` needs at least 1 MB more than stock, or an empty string."""
     if not row.peak_bytes or not stock.peak_bytes:
         return ""
     more = row.peak_bytes - stock.peak_bytes
@@ -120,12 +126,12 @@ def _memory_cost(row: Trial, stock: Trial) -> str:
     return f", with {more / 1e6:,.0f} MB more peak memory (+{more / stock.peak_bytes:.1%})"
 
 
-def _cells(row: Trial) -> tuple[str, ...]:
+def _cells(row: Trial, first: bool) -> tuple[str, ...]:
     return (
         label(row.policy) + " (lossy)" * row.narrow,
         f"{1e3 * row.seconds:,.1f} ms",
         f"{row.speed:.2f}x",
-        "" if row.policy is None else "{:.2f} to {:.2f}".format(*row.interval),
+        "" if first else "{:.2f} to {:.2f}".format(*row.interval),
         "" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:,.0f} MB",
         f"{row.error:.1e}",
     )

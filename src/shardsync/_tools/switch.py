@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._ddp import attached, ddp_watcher
+from .._ddp import attached, ddp_watcher, model_hooks
 from .._ddp.ddp_hook import ddp_hook
 from .._fsdp.api import is_decided
 from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_code, as_policy, logger
@@ -29,7 +29,8 @@ from .foreign import ForeignModels
 # Called for each model that is seen, with None if shardsync reduces it, or else its description.
 Report = Callable[[str | None], object]
 # Called with each model that shardsync reduces, just before its first forward. That is an FSDP2
-# root or a DDP, whether `enable` took it or the script attached it.
+# root or a DDP, whether `enable` took it or the script attached it. A model without FSDP2 that the
+# script replicates comes at that moment.
 Follower = Callable[[nn.Module], object]
 
 
@@ -102,6 +103,20 @@ class _Switch:
             follow(model)
         return True
 
+    def note_replicated(self, model: nn.Module) -> None:
+        """Pass on a model that the script has replicated. If it is sharded too, `take` does so."""
+        if self.followers and not groups_of(*model.modules()):
+            self._report(None)
+            for follow in self.followers:
+                follow(model)
+
+    def listen_to_replicated(self) -> None:
+        """Hear of replicated models and of their forwards, until `listeners` is closed."""
+        model_hooks.on_new_model.append(self.note_replicated)
+        self.listeners.callback(model_hooks.on_new_model.remove, self.note_replicated)
+        model_hooks.on_forward.append(self.note_forward)
+        self.listeners.callback(model_hooks.on_forward.remove, self.note_forward)
+
     def note_forward(self) -> None:
         """Call what `before_each_forward` was given. A callback may remove itself."""
         for callback in tuple(self.on_forward):
@@ -168,6 +183,7 @@ def enable(reduce: Reduce = DEFAULT) -> None:
                 _switch.take, _switch.expect, _switch.give_way, _switch.note_forward
             )
         )
+        _switch.listen_to_replicated()
         _switch.listeners.callback(_switch.expect_none)
         _switch.listeners.callback(ForeignModels(_switch.leave).remove)
         atexit.register(_warn_if_unused)
@@ -204,9 +220,10 @@ def has_taken(model: nn.Module) -> bool:
 
 
 def before_each_forward(callback: Callable[[], object]) -> Callable[[], None]:
-    """Call `callback` before every forward of an FSDP2 root or a DDP, while `enable` is in force.
+    """Call `callback` before every forward of an FSDP2 root, a DDP or a replicated model.
 
-    Unlike a hook on the model, it is not compiled, copied or pickled. Returns what removes it.
+    That holds while `enable` is in force. Unlike a hook on the model, it is not compiled, copied or
+    pickled. Returns what removes it.
     """
     _switch.on_forward.append(callback)
     return functools.partial(_switch.on_forward.remove, callback)
