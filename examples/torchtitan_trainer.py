@@ -73,7 +73,7 @@ class Bytes(BaseDataLoader):
 
 
 def configure(
-    family: str, tp: int, pp: int, ep: int, accumulate: int, defer: bool, bf16: bool
+    family: str, tp: int, pp: int, ep: int, accumulate: int, defer: bool, bf16: bool, steps: int
 ) -> Trainer.Config:
     """Build the trainer's configuration from the command line's arguments."""
     dp = int(os.environ["WORLD_SIZE"]) // (tp * pp)
@@ -103,7 +103,7 @@ def configure(
             max_norm=100.0,  # high, so that the gradients keep their scale
         ),
         training=TrainingConfig(
-            steps=3,
+            steps=steps,
             max_context_length=LENGTH,
             num_tokens_per_microbatch_per_dp_rank=LENGTH,
             num_tokens_per_train_step=LENGTH * pp * dp * accumulate,
@@ -124,6 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("--accumulate", type=int, default=1, help="microbatches in a step")
     parser.add_argument("--defer", action="store_true", help="reduce only after the last of them")
     parser.add_argument("--bf16", action="store_true", help="compute in bf16 on the CPU too")
+    parser.add_argument("--steps", type=int, default=3)
     init_logger()
     trainer = configure(**vars(parser.parse_args())).build()
     trainer.train()

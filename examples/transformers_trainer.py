@@ -10,7 +10,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
 
-def main(fsdp: bool, bf16: bool) -> None:
+def main(fsdp: bool, bf16: bool, steps: int) -> None:
     on_cpu = not torch.cuda.is_available()
     if fsdp and on_cpu:
         import accelerate_cpu
@@ -32,7 +32,7 @@ def main(fsdp: bool, bf16: bool) -> None:
         fsdp=fsdp or None,
         bf16=bf16,
         use_cpu=on_cpu,
-        max_steps=3,
+        max_steps=steps,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         max_grad_norm=100.0,  # high, so that the gradients keep their scale
@@ -49,4 +49,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--fsdp", action="store_true")
     parser.add_argument("--bf16", action="store_true", help="compute in bf16")
+    parser.add_argument("--steps", type=int, default=3)
     main(**vars(parser.parse_args()))

@@ -1,11 +1,14 @@
 """The features whose code differs on a GPU, on two ranks, against a single process."""
 
+import contextlib
 import copy
 import functools
 import gc
+import io
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,9 @@ from torch.distributed.tensor import DTensor
 import shardsync
 from shardsync import ReducePolicy
 from shardsync._demo import ranks
+from shardsync._run.comparing import Compare
+from shardsync._run.turns import MOST_STEPS
+from shardsync._tools import switch
 
 from .results import checking
 
@@ -122,7 +128,7 @@ def worst_error(got: Iterable[torch.Tensor], want: Iterable[torch.Tensor]) -> fl
 class Twins:
     """A model under one front end, and its fp64 copy on the CPU, which sees every rank's batch.
 
-    `options` go to `fully_shard`, or to DDP.
+    `options` go to `fully_shard`, or to DDP. With `reduce=None` those two are left to stock.
     """
 
     def __init__(
@@ -138,12 +144,13 @@ class Twins:
             shardsync.replicate(model, reduce=reduce, bucket_mb=BUCKET_MB)
         elif how == "attached DDP":
             ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB, **options)
-            self.model = shardsync.attach(ddp, reduce=reduce)
+            self.model = ddp if reduce is None else shardsync.attach(ddp, reduce=reduce)
         else:
             layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
             for module in (*layers, model):
                 fsdp.fully_shard(module, mesh=mesh, **options)
-            shardsync.attach(model, reduce=reduce)
+            if reduce is not None:
+                shardsync.attach(model, reduce=reduce)
 
     def draw(self) -> torch.Tensor:
         """A new batch for each rank, on the CPU."""
@@ -242,6 +249,30 @@ def comparing(how: str, mesh: DeviceMesh) -> float:
     return twins.check()
 
 
+def taking_turns(how: str, mesh: DeviceMesh) -> float:
+    """`shardsync run --compare` changes the reduction between steps, and the weights stay right."""
+    shardsync.enable()
+    with (
+        mock.patch.object(switch._switch, "followers", [Compare(ReducePolicy())]),
+        contextlib.redirect_stderr(io.StringIO()) as output,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(shardsync.disable)
+        twins = Twins(Net(), how, mesh, shardsync if how == "replicate" else None)
+        models = (twins.model, twins.single)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in models]
+        for _ in range(MOST_STEPS):
+            twins.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    print(output.getvalue(), end="", flush=True)  # into the part's log
+    wanted = [parameter.detach() for parameter in twins.single.parameters()]
+    error = worst_error(twins.model.parameters(), wanted)
+    assert dist.get_rank() or "--compare has finished" in output.getvalue(), "it did not finish"
+    return within(error, FP32)
+
+
 def host_sums_with_long_names(mesh: DeviceMesh) -> float:
     """A parameter's name goes into a device-side assertion, whose text CUDA limits."""
     precision = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -296,6 +327,7 @@ def checks() -> dict[str, Callable[[DeviceMesh], float]]:
     found["memory from the process group"] = memory_from_the_process_group
     for how in FRONT_ENDS:  # last, since they take the most steps
         found[f"compare, {how}"] = bind(comparing, how)
+        found[f"run --compare, {how.removeprefix('attached ')}"] = bind(taking_turns, how)
     return found
 
 

@@ -49,10 +49,9 @@ def train(folder, example, *arguments, ranks, prefix=(), torchrun=True):
     assert "has not taken over" not in output
     assert "took over nothing" not in output
     assert len(list(folder.glob("gradients-*"))) == ranks * STEPS
-    return re.findall(r"shardsync has taken over (\w+ from \w+)", output), [
-        [torch.load(folder / f"gradients-{rank}-{step}.pt") for step in range(STEPS)]
-        for rank in range(ranks)
-    ]
+    return re.findall(r"shardsync has taken over (\w+ from \w+)", output), load(
+        folder, ranks, STEPS
+    )
 
 
 def assert_same(ours, stock, steps=STEPS):
@@ -126,6 +125,46 @@ def test_the_transformers_trainer_with_fsdp_accumulating_in_bf16(tmp_path):
     """
     options = {"takes": "FSDPLlamaForCausalLM from FSDP2", "policy": ["--algorithm=native"]}
     check(tmp_path, "transformers_trainer.py", "--fsdp", "--bf16", ranks=2, **options)
+
+
+def check_compare(folder, example, *arguments, ranks, steps):
+    """Assert that `--compare` keeps a plain run's gradients. Returns what it printed."""
+    for name, prefix in [("plain", []), ("ours", [*RUN, "--compare", "--explain"])]:
+        (folder / name).mkdir()
+        done = python(
+            *prefix, gradients.__file__, *arguments, "--steps", steps, ranks=ranks,
+            cwd=folder / name, EXAMPLE=str(EXAMPLES / example), **QUIET,
+        )  # fmt: skip
+    assert_same(load(folder / "ours", ranks, steps), load(folder / "plain", ranks, steps), steps)
+    assert done.stderr.count("--explain: the plan for") == 1
+    for label in ("stock", "ReducePolicy()", "ReducePolicy(algorithm='native')"):
+        assert len(re.findall(rf"^  {re.escape(label)} .* ms ", done.stderr, re.MULTILINE)) == 1
+    return done.stderr
+
+
+def load(folder, ranks, steps):
+    return [
+        [torch.load(folder / f"gradients-{rank}-{step}.pt") for step in range(steps)]
+        for rank in range(ranks)
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["DDP", "FSDP2"])
+def test_compare_in_the_transformers_trainer(flags, tmp_path):
+    said = check_compare(tmp_path, "transformers_trainer.py", *flags, ranks=2, steps=100)
+    assert said.count("--compare has finished") == 1
+    assert "Training goes on under ReducePolicy()." in said
+
+
+def test_compare_in_torchtitan_with_deferred_accumulation(tmp_path):
+    arguments = ["llama3", "--accumulate", 2, "--defer"]
+    said = check_compare(tmp_path, "torchtitan_trainer.py", *arguments, ranks=2, steps=100)
+    assert said.count("--compare has finished") == 1
+
+
+def test_compare_in_torchtitans_pipeline_which_ends_early(tmp_path):
+    said = check_compare(tmp_path, "torchtitan_trainer.py", "llama3", "--pp", 2, ranks=4, steps=24)
+    assert said.count("--compare was cut short, as the job ended at step 24") == 1
 
 
 def test_trl_with_lora_and_ddp(tmp_path):

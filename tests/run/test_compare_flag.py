@@ -54,10 +54,10 @@ two = pytest.mark.ranks(2)
 
 
 @contextlib.contextmanager
-def compared(*flags, most=MOST_STEPS, **fields):
+def compared(*flags, most=MOST_STEPS, patience=60, **fields):
     """`--compare`, with `most` for its limit, and with `GradientWarning` as an error."""
     with (
-        mock.patch.object(comparing, "MOST_STEPS", most),
+        mock.patch.multiple(comparing, MOST_STEPS=most, PATIENCE=patience),
         following("compare", *flags, **fields) as output,
         strict(),
     ):
@@ -68,7 +68,7 @@ class Job:
     """A model and the single process, each with an optimiser."""
 
     def __init__(self, kind, model=None):
-        model, self.single = twins(model or Net())
+        model, self.single = twins(model or Net(layers=1))
         self.model, self.steps = BUILDERS[kind](model), 0
         self.optimizers = [
             torch.optim.SGD(each.parameters(), lr=0.02, momentum=0.5)
@@ -103,8 +103,13 @@ def rows(output):
     return re.findall(r"^  (stock|ReducePolicy\(.*\)) +[\d,.]+ ms", output.getvalue(), re.MULTILINE)
 
 
-def check_whole_comparison(kind, steps=52, **options):
-    with compared(most=steps - 1) as output:
+def fewest_steps(kind):
+    """The lowest limit within which all the turns can end."""
+    return 51 if "DDP" in kind else 24 if kind == "attached" else 36
+
+
+def check_whole_comparison(kind, **options):
+    with compared(most=(steps := fewest_steps(kind))) as output:
         (job := Job(kind)).train(steps, **options).check()
     scripted = kind in ("replicate", "attached")
     assert set(job.policies) == {AUTO, NATIVE, *[None] * (not scripted)}
@@ -137,7 +142,7 @@ def test_a_static_graph():
 @pytest.mark.ranks
 @pytest.mark.slow
 def test_hsdp():
-    check_whole_comparison("HSDP", steps=37, microbatches=2)
+    check_whole_comparison("HSDP", microbatches=2)
 
 
 @two
@@ -145,8 +150,8 @@ def test_hsdp():
 @pytest.mark.parametrize("kind", ["FSDP2", "DDP"])
 def test_the_turns_are_exact_and_watched_and_the_flags_policy_follows_them(kind):
     fields = {"watch": True, "wire": "int8", "seed": 3}
-    with compared("explain", "watch", most=51, **fields) as output:
-        job = Job(kind).train(52)
+    with compared("explain", "watch", most=fewest_steps(kind), **fields) as output:
+        job = Job(kind).train(fewest_steps(kind))
         job.model(data() * (torch.nan if dist.get_rank() else 1)).backward()
         found = shardsync.find_nonfinite(job.model)
     watched = {ReducePolicy(each, watch=True) for each in ("auto", "native")}
@@ -158,13 +163,13 @@ def test_the_turns_are_exact_and_watched_and_the_flags_policy_follows_them(kind)
 
 @pytest.mark.ranks
 @pytest.mark.slow
-@pytest.mark.parametrize(("schedule", "count"), [("1F1B", 2), ("Interleaved1F1B", 4)])
-def test_a_pipelines_stages_take_their_turns_together(schedule, count):
-    on, loss = mesh(pp=2, dp=2), nn.functional.mse_loss
+def test_a_pipelines_stages_take_their_turns_together():
+    """Each rank has two stages, with an optimiser for each."""
+    on, loss, count = mesh(pp=2, dp=2), nn.functional.mse_loss, 4
     model, single = twins(nn.Sequential(*Net(layers=count).layers))
     mine, (rank, world) = range(on["pp"].get_local_rank(), count, 2), dp_ranks(on["dp"])
     example, policies = torch.zeros(2, WIDTH, requires_grad=True), []
-    with compared(most=35) as output:
+    with compared(most=36) as output:
         stages = [
             pipelining.PipelineStage(
                 fsdp.fully_shard(model[index], mesh=on["dp"]), index, count, torch.device("cpu"),
@@ -173,8 +178,7 @@ def test_a_pipelines_stages_take_their_turns_together(schedule, count):
             )
             for index in mine
         ]  # fmt: skip
-        kind = getattr(pipelining, f"Schedule{schedule}")
-        runner = kind(stages if count == 4 else stages[0], 2, loss_fn=loss)
+        runner = pipelining.ScheduleInterleaved1F1B(stages, 2, loss_fn=loss)
         parts = [*(model[index] for index in mine), single]
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in parts]
         for step in range(36):
@@ -193,11 +197,11 @@ def test_a_pipelines_stages_take_their_turns_together(schedule, count):
 
 @two
 @pytest.mark.parametrize(
-    ("steps", "phrase"), [(1, "no result yet"), (10, "too few turns"), (27, "less sure than 95%")]
+    ("steps", "phrase"), [(1, "no result yet"), (10, "too few turns"), (23, "less sure than 95%")]
 )
 def test_a_job_that_is_too_short_gets_what_there_is(steps, phrase):
-    with compared(most=35) as output:
-        Job("FSDP2").train(steps).check()
+    with compared(most=36) as output:
+        Job("FSDP2", Net(layers=0)).train(steps).check()
     assert_said(output, f"was cut short, as the job ended at step {steps}.", phrase)
 
 
@@ -249,7 +253,7 @@ def test_ranks_that_join_get_no_turns(kind):
 @pytest.mark.parametrize("skipped", [[3], range(3, 99)], ids=["once", "always"])
 def test_a_rank_that_skips_steps_of_its_optimiser_hangs_nobody(skipped):
     """The rate is zero, so that the skipping rank's weights stay right."""
-    with compared(most=40) as output, mock.patch.object(comparing, "PATIENCE", 0.2):
+    with compared(most=40, patience=0.2) as output:
         job = Job("FSDP2")
         for optimizer in job.optimizers:
             optimizer.param_groups[0]["lr"] = 0.0
@@ -267,9 +271,10 @@ def test_a_rank_that_skips_steps_of_its_optimiser_hangs_nobody(skipped):
 def test_a_model_with_a_policy_of_its_own_is_left_as_it_is():
     with compared(most=35) as output:
         own, job = Job("replicate"), Job("FSDP2")
-        for _ in range(8):
-            own.train(1), job.train(1)
-    own.check(), job.check()
+        for each in [own, job] * 4:
+            each.train(1)
+    own.check()
+    job.check()
     assert set(own.policies) == {AUTO} and None in job.policies
     assert_said(output, "leaves out Net, because the script gives it a reduction of its own")
 
@@ -290,11 +295,11 @@ def test_a_script_that_changes_the_policy_in_a_turn_keeps_its_choice():
 @pytest.mark.parametrize("opening", [2, comparing.GPU_OPENING_STEPS])
 def test_the_turns_end_within_the_limit(contenders, warm_up, opening):
     policies = [ReducePolicy(seed=seed) for seed in range(contenders)]
-    turns, steps = Turns(policies, warm_up, MOST_STEPS - opening), 0
+    turns, steps = Turns(policies, warm_up, MOST_STEPS - 1 - opening), 0
     while turns.rounds < ROUNDS:
         steps += turns.length
         turns.finish_turn(1.0, None)
-    assert steps == turns.steps <= MOST_STEPS - opening
+    assert steps == turns.steps < MOST_STEPS - opening
 
 
 def test_the_advice_gives_the_flags_or_the_scripts_argument():

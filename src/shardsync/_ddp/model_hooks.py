@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import JoinHook
 from .reducer import DDPReducer
 from .registry import OWNER
 
-# What `enable` wants to hear of: each model that is newly replicated, and each eager forward of one.
+# What `enable` wants to hear of: each newly replicated model, and each eager forward of one.
 on_new_model: list[Callable[[nn.Module], object]] = []
 on_forward: list[Callable[[], object]] = []
 

@@ -112,7 +112,7 @@ class Compare:
         if not self._models or (self._models.scripted and not scripted):
             for each in self._models:
                 self._leave_out(each)
-            self._models = Models(policy, scripted)
+            self._models, self._counter = Models(policy, scripted), StepCounter()
         return scripted == self._models.scripted and self._models.add(model)
 
     def _leave_out(self, model: nn.Module) -> None:
@@ -255,7 +255,8 @@ class Compare:
         if outcome.objection_to_stock:
             self._say(f"gives stock no turn, because {outcome.objection_to_stock}.")
         contenders = self._contenders(outcome)
-        self._turns = Turns(contenders, outcome.warm_up, MOST_STEPS - outcome.steps)
+        # The last step is spare, because the limit ends it at the first of its optimisers.
+        self._turns = Turns(contenders, outcome.warm_up, MOST_STEPS - 1 - outcome.steps)
         names = ", ".join(map(label, contenders))
         self._say(f"gives the next {self._turns.steps} steps in turns to {names}.")
         return self._turns
