@@ -327,6 +327,7 @@ def checks() -> dict[str, Callable[[DeviceMesh], float]]:
     found["memory from the process group"] = memory_from_the_process_group
     for how in FRONT_ENDS:  # last, since they take the most steps
         found[f"compare, {how}"] = bind(comparing, how)
+    for how in FRONT_ENDS:
         found[f"run --compare, {how.removeprefix('attached ')}"] = bind(taking_turns, how)
     return found
 

@@ -105,7 +105,7 @@ def rows(output):
 
 def fewest_steps(kind):
     """The lowest limit within which all the turns can end."""
-    return 51 if "DDP" in kind else 24 if kind == "attached" else 36
+    return 51 if "DDP" in kind else 25 if kind == "attached" else 36
 
 
 def check_whole_comparison(kind, **options):
