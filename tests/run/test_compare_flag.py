@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp, pipelining
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -47,6 +48,7 @@ BUILDERS = {
         model, gradient_as_bucket_view=True, find_unused_parameters=True
     ),
     "static DDP": lambda model: DDP(model, static_graph=True),
+    "composable DDP": replicate,
     "replicate": shardsync.replicate,
     "attached": lambda model: shardsync.attach(stock("FSDP2", model)),
 }
@@ -137,6 +139,15 @@ def test_with_accumulation_into_gradients_that_stay(kind):
 @pytest.mark.slow
 def test_a_static_graph():
     check_whole_comparison("static DDP")
+
+
+@two
+def test_torchs_composable_replicate_keeps_no_reducer_of_an_earlier_turn():
+    with compared(most=51):
+        (job := Job("composable DDP")).train(7).check()
+    ddp = replicate.state(job.model)._ddp
+    assert job.policies[2] is None and job.policies[-1] == AUTO
+    assert not ddp._forward_pre_hooks  # each would hold a reducer, and its buckets
 
 
 @pytest.mark.ranks

@@ -39,7 +39,7 @@ def following(*flags, **fields):
         mock.patch.object(meetings, "_series", series),
         mock.patch.object(OptimizerSteps, "__init__", record),
         mock.patch.multiple(switch._switch, followers=followers, on_forward=[]),
-        mock.patch.object(gc, "collect", lambda: 0),  # it takes longer than these models' steps
+        mock.patch.object(gc, "collect", lambda *_: 0),  # it takes longer than these steps
         contextlib.redirect_stderr(io.StringIO()) as output,
     ):
         shardsync.enable(policy)

@@ -171,6 +171,8 @@ class Models:
             for ddp in parts.wrappers:
                 attached.detach(ddp)
         else:
+            for ddp in parts.wrappers:
+                stock.free_old_reducers(ddp)
             attach_parts(parts, policy)
         self.policy = policy
 

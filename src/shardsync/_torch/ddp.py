@@ -163,6 +163,16 @@ def renew_reducer(ddp: DDP, finish_backward: bool) -> None:
         ddp.logger._set_static_graph()  # type: ignore[union-attr]
 
 
+def free_old_reducers(ddp: DDP) -> None:
+    """Do what `renew_reducer` has left for the next forward, once a whole step has run since.
+
+    That is needed if nothing calls the wrapper itself, as under torch's composable `replicate`.
+    """
+    for hook in list(ddp._forward_pre_hooks.values()):
+        if isinstance(hook, _AtNextForward):
+            hook(ddp, ())
+
+
 def empty_buckets(ddp: DDP) -> list[dist.GradBucket]:
     """New buckets like those that `ddp` sends. There are none if it has a sparse one."""
     try:
