@@ -146,7 +146,7 @@ def test_torchs_composable_replicate_keeps_no_reducer_of_an_earlier_turn():
     with compared(most=51):
         (job := Job("composable DDP")).train(7).check()
     ddp = replicate.state(job.model)._ddp
-    assert job.policies[2] is None and job.policies[-1] == AUTO
+    assert policy_of(ddp) == AUTO  # in the turn after stock's
     assert not ddp._forward_pre_hooks  # each would hold a reducer, and its buckets
 
 
