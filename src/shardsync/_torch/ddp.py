@@ -227,6 +227,7 @@ class _AtNextForward:
         if self._handle is not None:
             self._action()
             self._handle.remove()
+            self._action = int  # what it holds is freed here, where no finalizer gets compiled
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _AtNextForward, ()
