@@ -43,7 +43,7 @@ class ReducePolicy:
             values first, which gives less error for the same bytes. If the model spans several
             hosts, only the hops between hosts are narrowed.
         seed: Makes the rounding of a narrow wire reproducible.
-        watch: Note which gradients are not finite, for `find_nonfinite`.
+        watch: Measure each rank's own gradients and times, for `stats` and `find_nonfinite`.
         transport: How ranks on one host exchange gradients. `"group"` sends them through the
             process group, and `"peer"` reads them from the other ranks' memory. `"auto"` is `peer`
             on the CPU, where that is available, and otherwise `group`.
