@@ -1,5 +1,6 @@
 """Real frameworks, run plainly and through `shardsync run`. See `make test-frameworks`."""
 
+import json
 import re
 from pathlib import Path
 
@@ -80,10 +81,22 @@ def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True,
     return stock
 
 
+def check_watched(folder, *arguments, ranks, **options):
+    """Like `check`, under `--watch --record`."""
+    flags = ["--watch", "--record", "record.jsonl"]
+    check(folder, *arguments, ranks=ranks, policy=flags, **options)
+    lines = list(map(json.loads, (folder / "ours" / "record.jsonl").read_text().splitlines()))
+    assert [(line["step"], line["alarms"]) for line in lines] == [(1, []), (2, []), (3, [])]
+    for line in lines:
+        by_rank = line["rank_norms"] + line["compute_seconds"]
+        assert len(by_rank) == 2 * ranks and min(by_rank) > 0
+        assert line["norm"] > 0 and line["noise"] > 0
+
+
 @pytest.mark.parametrize("axis", ["--tp", "--pp"])
 def test_torchtitans_llama(axis, tmp_path):
     takes = "FSDPLlama3Model from FSDP2"
-    check(tmp_path, "torchtitan_trainer.py", "llama3", axis, 2, ranks=4, takes=takes)
+    check_watched(tmp_path, "torchtitan_trainer.py", "llama3", axis, 2, ranks=4, takes=takes)
 
 
 @pytest.mark.parametrize("flags", [[], ["--defer"]], ids=["syncing-each", "deferred"])
@@ -102,16 +115,16 @@ def test_torchtitans_deepseek_with_expert_parallelism(tmp_path):
     """Only the first step: routing and the experts' bf16 magnify a weight's last bit."""
     takes = "FSDPDeepSeekV3Model from FSDP2"
     arguments = ["deepseek_v3", "--ep", 2]
-    check(tmp_path, "torchtitan_trainer.py", *arguments, ranks=4, takes=takes, steps=1)
+    check_watched(tmp_path, "torchtitan_trainer.py", *arguments, ranks=4, takes=takes, steps=1)
 
 
 def test_the_transformers_trainer_with_ddp(tmp_path):
-    check(tmp_path, "transformers_trainer.py", ranks=2, takes="LlamaForCausalLM from DDP")
+    check_watched(tmp_path, "transformers_trainer.py", ranks=2, takes="LlamaForCausalLM from DDP")
 
 
 def test_the_transformers_trainer_with_fsdp(tmp_path):
     takes = "FSDPLlamaForCausalLM from FSDP2"
-    check(tmp_path, "transformers_trainer.py", "--fsdp", ranks=2, takes=takes)
+    check_watched(tmp_path, "transformers_trainer.py", "--fsdp", ranks=2, takes=takes)
 
 
 def test_the_transformers_trainer_with_ddp_accumulating_in_bf16(tmp_path):
