@@ -72,18 +72,18 @@ def after_a_replay(how: str, mesh: DeviceMesh) -> float:
 
 
 def alarms(how: str, mesh: DeviceMesh) -> float:
-    """Rank 1 sends a spike in step 2 and a NaN in step 4, and its copy has changed by step 5."""
+    """Rank 1 sends a spike in step 2 and a NaN in step 3, and its copy has changed by step 5."""
     twins, rank, found = Twins(Net(), how, mesh, WATCH), dist.get_rank(), []
     optimizer = torch.optim.SGD(twins.model.parameters(), lr=0.0)
     watch = Watch(None, found.append)
     watch(twins.model)
     try:
-        for step, factor in enumerate((1, 1e6, 1, math.nan, 1), 1):
+        for step, factor in enumerate((1, 1e6, math.nan, 1, 1), 1):
             if (step, rank) == (5, 1):
                 local_of(next(twins.model.parameters())).detach().add_(1e-3)
             loss = twins.model(twins.draw()[rank].to(mesh.device_type))
             (loss * (factor if rank == 1 else 1)).backward()
-            if step != 4:
+            if step != 3:
                 optimizer.step()
             optimizer.zero_grad()
     finally:
