@@ -75,6 +75,9 @@ class Pool:
             pytest.skip(skips[0])
 
     def start(self):
+        from shardsync._plan.policy import select_kernels
+
+        select_kernels("auto", "cpu")  # fills Numba's cache once, or all the ranks would compile
         context = multiprocessing.get_context("spawn")
         self.folder, self.world = tempfile.TemporaryDirectory(), None
         for rank in range(SIZE):
