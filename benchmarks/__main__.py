@@ -5,7 +5,7 @@ import sys
 
 NAMES = [
     "kernels", "reduction", "all_reduce", "training", "slow_link", "accumulation",
-    "host", "clipping", "records", "links",
+    "host", "clipping", "watching", "records", "links",
     "pretrained", "wires", "convergence", "alarms",  # last, since they download models
 ]  # fmt: skip
 

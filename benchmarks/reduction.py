@@ -28,11 +28,10 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float32
     tp: int = 1
     ddp: bool = False
-    watch: bool = False
 
 
 CASES = [
-    Case("FSDP block, fp32", BLOCK, watch=True),
+    Case("FSDP block, fp32", BLOCK),
     Case("FSDP block, bf16", BLOCK, torch.bfloat16),
     Case("FSDP block / 10, fp32", [(shape[0] // 10, *shape[1:]) for shape in BLOCK]),
     Case("FSDP 64 Partial norms", [(1024,)] * 64, tp=2),
@@ -92,8 +91,6 @@ def measure(case: Case, device: str, mesh: Any, repeats: int) -> list[harness.Ro
     policies = {"stock": None, "shardsync": shardsync}
     if device == "cpu":
         policies["sockets"] = shardsync.ReducePolicy(transport="group")
-    if case.watch:
-        policies["watch=True"] = shardsync.ReducePolicy(watch=True)
     models = {name: build(case, device, mesh, reduce) for name, reduce in policies.items()}
     if case.ddp:
         models["attached"] = shardsync.attach(build(case, device, mesh, None))
