@@ -64,7 +64,7 @@ class Meetings:
         store = self._store
         while self.missed():
             self._propose({}, place=None)
-        store.append(self._key("notes"), json.dumps(note) + "\n")
+        store.append(self._key("notes"), json.dumps(note) + "\n")  # type: ignore[attr-defined]
         place = store.add(self._key("present"), 1)
         if place == (self._size or store.add("members", 0)):
             notes = [json.loads(line) for line in store.get(self._key("notes")).splitlines()]

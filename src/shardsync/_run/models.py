@@ -149,7 +149,7 @@ class Models:
 
         It covers the steps since the last change, and is empty under stock, which keeps no record.
         """
-        found = collections.defaultdict(list)
+        found: dict[tuple[int, ...], list[str]] = collections.defaultdict(list)
         for reducer in filter(None, map(sharded.reducer_of, self._parts().groups)):
             for axis in reducer.planner.data_axes if reducer.absent else ():
                 found[axis.ranks] += reducer.absent
