@@ -1,6 +1,7 @@
 """Real frameworks, run plainly and through `shardsync run`. See `make test-frameworks`."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,7 @@ def check_compare(folder, example, *arguments, ranks, steps):
             cwd=folder / name, EXAMPLE=str(EXAMPLES / example), **QUIET,
         )  # fmt: skip
     assert_same(load(folder / "ours", ranks, steps), load(folder / "plain", ranks, steps), steps)
+    shutil.rmtree(folder)  # so many steps' gradients take gigabytes
     assert done.stderr.count("--explain: the plan for") == 1
     for label in ("stock", "ReducePolicy()", "ReducePolicy(algorithm='native')"):
         assert len(re.findall(rf"^  {re.escape(label)} .* ms ", done.stderr, re.MULTILINE)) == 1
