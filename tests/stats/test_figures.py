@@ -200,6 +200,66 @@ def test_a_call_after_clipping_warns_once_and_is_then_served(how):
             assert_stats(stats, gradients_of(single, 4, [step]), 4)
 
 
+@pytest.mark.parametrize("how", WITH_DDP)
+@pytest.mark.parametrize("change", ["unscale", "clip"])
+def test_a_change_that_no_version_shows_gives_no_wrong_norm(how, change):
+    model, single = twins(Net())
+    model = parallelise(how, model, reduce=WATCH)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    scaler = torch.amp.GradScaler("cpu", init_scale=16.0, enabled=change == "unscale")
+    for step in range(2):
+        model.zero_grad()
+        scaler.scale(model(data(step=step))).backward()
+        if change == "unscale":
+            scaler.unscale_(optimizer)
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True)
+        stats, samples = shardsync.stats(model), gradients_of(single, 4, [step])
+        assert_stats(stats, samples, 4, scale=scaler.get_scale(), rank_norms=False)
+        assert stats.noise_scale == pytest.approx(noise_scale(samples), 1e-3)
+        scaler.update()
+
+
+@pytest.mark.parametrize("how", WITH_DDP)
+def test_zeroing_that_no_version_shows_ends_the_figures(how):
+    model, single = twins(Net())
+    model = parallelise(how, model, reduce=WATCH)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
+    for step in range(4):
+        model(data(step=step)).backward()
+        assert_stats(shardsync.stats(model), gradients_of(single, 4, [step]), 4)
+        if step == 0:
+            optimizer.zero_grad(set_to_none=False)
+        for parameter in model.parameters():
+            if step == 1:
+                parameter.grad.data.zero_()
+            elif step == 2:
+                parameter.grad = torch.zeros_like(parameter.grad)
+
+
+@pytest.mark.parametrize("how", FRONT_ENDS)
+def test_a_part_that_sits_out_a_step_has_no_figures_in_it(how):
+    wrap = getattr(shardsync, how)
+    always, once = model = nn.ModuleList(
+        wrap(Handover(torch.zeros(4)), reduce=WATCH) for _ in range(2)
+    )
+    (always(torch.ones(4)) + once(torch.full((4,), math.nan))).backward()
+    model.zero_grad()
+    assert list(shardsync.find_nonfinite(model)) == ["1.p0"]
+    always(torch.ones(4)).backward()
+    stats = shardsync.stats(model)
+    assert stats.norms == {"0.p0": 2} and stats.outliers == []
+    assert shardsync.find_nonfinite(model) == {}
+
+
+def test_two_models_with_the_same_names_are_not_taken_for_peers():
+    small, large = (
+        getattr(shardsync, how)(Handover(torch.zeros(4)), reduce=WATCH) for how in FRONT_ENDS
+    )
+    (small(torch.ones(4)) + large(torch.full((4,), 100.0))).backward()
+    assert shardsync.stats([small, large]).outliers == []
+
+
 @pytest.mark.parametrize("how", FRONT_ENDS)
 def test_with_an_optimiser_that_steps_in_backward(how):
     model, single = twins(Net())

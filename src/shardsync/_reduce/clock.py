@@ -86,7 +86,7 @@ class Clock:
     """The clock of one device. Get it with `clock_of`. It lasts as long as any ledger holds it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._activity = device, Activity.IDLE
+        self.device, self._activity = device, Activity.IDLE
         self.lap = Lap()  # the one that is running
 
     def switch(self, activity: Activity) -> None:
@@ -97,7 +97,7 @@ class Clock:
         if capture.capturing():
             self.lap.captured = True
         else:
-            self.lap.note(_stamp(self._device), activity)
+            self.lap.note(_stamp(self.device), activity)
 
     def work(self) -> None:
         """Note that a training forward or a backward is running."""

@@ -5,6 +5,10 @@ The figures last as long as the gradient does. Nothing tells shardsync of `zero_
 backward has finished writing `.grad`, the ledger is sealed: it notes each gradient's version. The
 next backward opens it again. It then drops the figures of every gradient that has been freed or
 written to since, and adds to the others. So figures can still be read after `zero_grad`.
+Some writes leave the version as it is, so the seal also keeps a few values, in a `Probe`.
+
+A part of a model with a ledger of its own may sit out a backward, and is then not opened. So the
+first ledger that is opened notes which others have lost their gradients, and `current` omits those.
 
 [Note: the norm of the reduced gradient]
 `stats` usually reads it from `.grad`, which costs nothing in the steps that do not ask. That fails
@@ -13,8 +17,9 @@ That is done for a model's first gradient, and for every one after a reader has 
 """
 
 import collections
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +28,7 @@ from .._plan.policy import select_kernels
 from .._torch import capture, pipelining
 from .._torch.tensors import local_of, plain, version_of
 from .clock import Lap, clock_of
+from .probe import Probe
 
 _MOST_ENTRIES = 256  # beyond this, the entries of equal buckets are added up
 _MOST_LAPS = 1024  # a gradient that is never dropped keeps the times of this many backward passes
@@ -47,6 +53,8 @@ class Ledger:
     # Told of each ledger that is about to drop figures. `shardsync run --watch` sets it.
     before_drop: Callable[["Ledger"], None] | None = None
     latest = 0  # the highest `position` so far
+    _all: ClassVar["weakref.WeakSet[Ledger]"] = weakref.WeakSet()
+    _swept = 0  # what `latest` was when all ledgers were last looked at
 
     def __init__(self, device: torch.device, kernels: str) -> None:
         self.clock, self._kernels = clock_of(device), "torch" if kernels == "torch" else "auto"
@@ -65,6 +73,8 @@ class Ledger:
         self.measures = False  # see [Note: the norm of the reduced gradient]
         self.parameters: dict[int, nn.Parameter] = {}  # those that have figures
         self._versions: list[int | None] | None = None  # while it is sealed, one for each of those
+        self._probe = Probe({})
+        self._gone_at: int | None = None  # what `latest` was when its gradients were found gone
         self._counted = False  # whether a reduction has been counted since the last seal
         self._joined = False  # whether this rank sent zeros under `join`, and kept no result
         self._dropped_any = False  # whether the model's first gradient is gone
@@ -72,24 +82,24 @@ class Ledger:
         # others if they were measured at the seal.
         self._stepped: list[Entry] = []
         self._measured: list[Entry] | None = None
+        Ledger._all.add(self)
 
     # For the front ends
 
     def open(self) -> None:
         """Call it before anything writes `.grad`. See [Note: the life of a gradient's figures]."""
+        self._sweep()
         if self._versions is None:
             return
         changed = set(self.parameters) if self._joined else self._changed()
-        kept = any(
-            v is not None and k not in changed for k, v in zip(self.parameters, self._versions)
-        )
+        kept = self._keeps_any(changed)
         if (changed or not kept) and Ledger.before_drop is not None:
             Ledger.before_drop(self)
         if not kept:
             self.clear()
         elif changed:
             self._drop(changed)
-        self._versions, self._stepped = None, []
+        self._versions, self._stepped, self._gone_at = None, [], None
         if len(self.sent) > _MOST_ENTRIES:
             self._add_up()
 
@@ -105,6 +115,7 @@ class Ledger:
         self.sent, self.divisors, self.dependent, self.microbatches = [], {}, set(), 1
         self.parameters, self._versions, self._counted = {}, None, False
         self._stepped, self._measured, self._joined = [], None, False
+        self._probe, self._gone_at = Probe({}), None
         self.counts.clear()
         self.laps.clear()
 
@@ -130,7 +141,7 @@ class Ledger:
     def seal(self) -> None:
         """Note that `.grad` is complete, and safe to read on the current stream."""
         if self._versions is None and self.parameters:
-            self._versions = self._present_versions()
+            self._note_gradients()
         if self._counted:
             Ledger.latest += 1
             self._counted, self.position, self._measured = False, Ledger.latest, None
@@ -146,12 +157,19 @@ class Ledger:
     def after_scaling(self, parameters: Collection[int], microbatches: int) -> None:
         """Follow a pipeline stage that has divided the gradients of `parameters`, given by `id`."""
         if self._versions is not None and not self.parameters.keys().isdisjoint(parameters):
-            self._versions, self.microbatches = self._present_versions(), microbatches
+            self._note_gradients()
+            self.microbatches = microbatches
             if self._measured is not None:
                 scale = microbatches**-2
                 self._measured = [e._replace(squares=e.squares * scale) for e in self._measured]
 
     # For the readers
+
+    @staticmethod
+    def current(ledgers: Sequence["Ledger"]) -> list["Ledger"]:
+        """`ledgers`, without those whose gradients were gone before another's last backward."""
+        last = max((each.position for each in ledgers), default=0)
+        return [each for each in ledgers if each._gone_at is None or each._gone_at >= last]
 
     @property
     def complete(self) -> bool:
@@ -165,7 +183,7 @@ class Ledger:
         """
         if self._joined:
             return None
-        late = bool(self._changed())
+        late = bool(self._changed(may_wait=self._measured is None))
         self.measures |= late
         if self._measured is not None:
             return self._stepped + self._measured
@@ -185,14 +203,37 @@ class Ledger:
                 by_device[local_of(gradient).device][id(parameter)] = gradient
         return [Entry(tuple(each), self.measure([*each.values()])) for each in by_device.values()]
 
+    def _sweep(self) -> None:
+        """Note which other ledgers have lost all their gradients. It acts once after each seal."""
+        if Ledger._swept == Ledger.latest:
+            return
+        Ledger._swept = Ledger.latest
+        for other in Ledger._all:
+            if other is not self and other.complete and other._gone_at is None:
+                changed = other._changed()
+                other._gone_at = (
+                    Ledger.latest if changed and not other._keeps_any(changed) else None
+                )
+
+    def _keeps_any(self, changed: set[int]) -> bool:
+        """Whether the seal found any gradient that is not among `changed`."""
+        pairs = zip(self.parameters, self._versions or ())
+        return any(version is not None and key not in changed for key, version in pairs)
+
+    def _note_gradients(self) -> None:
+        self._versions, self._probe = self._present_versions(), Probe(self.parameters)
+
     def _present_versions(self) -> list[int | None]:
         gradients = [parameter.grad for parameter in self.parameters.values()]
         return [None if each is None else version_of(each) for each in gradients]
 
-    def _changed(self) -> set[int]:
+    def _changed(self, may_wait: bool = False) -> set[int]:
         """The `id`s of the parameters whose gradient has been freed or written since the seal."""
         triples = zip(self.parameters, self._versions or (), self._present_versions())
-        return {key for key, old, new in triples if old is not None and old != new}
+        same = {key: old == new for key, old, new in triples if old is not None}
+        # A write that no version shows may have reached any of the gradients.
+        unseen = any(same.values()) and any(map(same.get, self._probe.changed(may_wait)))
+        return {key for key in same if unseen or not same[key]}
 
     def _drop(self, keys: set[int]) -> None:
         """Drop the figures of some parameters, as when only one of two optimisers has stepped."""

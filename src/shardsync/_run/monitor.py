@@ -37,7 +37,7 @@ class Report(NamedTuple):
     """One rank's figures for one step."""
 
     step: int
-    applied: bool  # whether an optimiser stepped with the gradient
+    applied: bool  # whether an optimiser stepped with the gradient, even if it was not finite
     families: Sequence[Family]
     reading: Reading
     checksums: drift.Checksums  # taken before `reading`, whose events therefore cover them
@@ -106,6 +106,9 @@ class Monitor:
 
     @torch.no_grad()
     def _share(self, channel: Channel, report: Report) -> None:
+        # A new thread begins on GPU 0, where timing an event would give every rank a context.
+        if (device := report.reading.device).type != "cpu" and device.index is not None:
+            torch.accelerator.set_device_index(device.index)
         families, roster = report.families, self._survey.roster
         while True:
             known = roster is not None and roster.describes(families)

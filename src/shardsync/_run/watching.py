@@ -104,7 +104,7 @@ class Watch:
     def _before_forward(self) -> None:
         self._forward_unreported = True
 
-    def _at_step(self, *_: object) -> None:
+    def _at_step(self, optimizer: object, *_: object) -> None:
         if autograd.in_backward():  # the other buckets are still to come
             self._stepped_in_backward = True
         elif capture.capturing():
@@ -114,7 +114,8 @@ class Watch:
             # Stock may be reducing the models just now, as in its turn under `--compare`.
             if self._forward_unreported and not ledgers:
                 self._step, self._forward_unreported = self._step + 1, False
-            self._report(ledgers, applied=True)
+            # A `GradScaler` always steps a fused optimiser, which skips an overflow by itself.
+            self._report(ledgers, applied=getattr(optimizer, "found_inf", None) is None)
 
     def _before_drop(self, ledger: Ledger) -> None:
         if self._is_unreported(ledger) and ledger in (ledgers := self._ledgers()):

@@ -67,7 +67,7 @@ def stats(
     survey = memory.surveys.setdefault(group, Survey(dist.get_world_size()))
 
     # A part of the model that has not run, or is frozen, has nothing to say.
-    ledgers = [ledger for ledger in ledgers if ledger.parameters]
+    ledgers = [ledger for ledger in Ledger.current(ledgers) if ledger.parameters]
     if ledgers and all(ledger.complete for ledger in ledgers):
         reading = Reading(ledgers, _not_watched(models, ledgers))
     else:

@@ -56,10 +56,20 @@ def _families(models: Sequence[nn.Module], ranks: Sequence[int] | None) -> list[
     for place, held in enumerate(Ownership(models, None).holdings):
         kind = held.data, held.reduced_over, held.span, held.shards, held.shard, held.data_shards
         alike[kind].append((place, held))
-    return [_family(members, ranks) for members in alike.values()]
+    # Two models may have the same names and be spread differently. Their digests must differ.
+    # Two pipeline stages may share a digest, since they never lie on one axis of a family.
+    families, earlier = [], collections.Counter[str]()
+    for members in alike.values():
+        names = repr([held.name for _, held in members])
+        digest = hashlib.sha256(f"{earlier[names]}{names}".encode()).hexdigest()[:16]
+        earlier[names] += 1
+        families.append(_family(members, digest, ranks))
+    return families
 
 
-def _family(members: Sequence[tuple[int, Holding]], ranks: Sequence[int] | None) -> Family:
+def _family(
+    members: Sequence[tuple[int, Holding]], digest: str, ranks: Sequence[int] | None
+) -> Family:
     first = members[0][1]
     spanned: Iterable[Line] = first.span
     if ranks is not None:
@@ -70,8 +80,6 @@ def _family(members: Sequence[tuple[int, Holding]], ranks: Sequence[int] | None)
                 "Pass a group with all the ranks that hold this model."
             )
         spanned = [Line(name, tuple(sorted(within.intersection(each)))) for name, each in spanned]
-    # Two pipeline stages may use the same names, but they never lie on one axis of a family.
-    digest = hashlib.sha256(repr([held.name for _, held in members]).encode()).hexdigest()[:16]
     peers, span = ranks_in(first.data), ranks_in(spanned)
     return Family(
         Card(digest, _lowest(first.data), _lowest(first.reduced_over), first.shard),

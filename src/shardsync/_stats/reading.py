@@ -32,6 +32,7 @@ class Reading:
 
     def __init__(self, ledgers: Sequence[Ledger], others: Sequence[Entry] = ()) -> None:
         self.empty = not ledgers
+        self.device = ledgers[0].clock.device if ledgers else torch.device("cpu")
         self.position = max((ledger.position for ledger in ledgers), default=0)
         found = [ledger.reduced() for ledger in ledgers]
         self.late = None in found  # some reduced gradient is gone, and was not measured

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._reduce.ledger import totals
+from .._reduce.ledger import Ledger, totals
 from .._torch import capture
 from .._torch.tensors import local_of
 from .ownership import Line, Ownership, ReplicatedOver
@@ -75,7 +75,7 @@ def find_nonfinite(model: nn.Module) -> dict[str, list[int]]:
     Raises:
         ValueError: Unless the whole model is reduced with `ReducePolicy(watch=True)`.
     """
-    ledgers = ledgers_of(model, "find_nonfinite")
+    ledgers = Ledger.current(ledgers_of(model, "find_nonfinite"))
     capture.refuse("find_nonfinite", "Call it after the replay.")
     names = names_of(model)
     sent = totals(entry for ledger in ledgers for entry in ledger.sent)
