@@ -252,6 +252,20 @@ def test_a_part_that_sits_out_a_step_has_no_figures_in_it(how):
     assert shardsync.find_nonfinite(model) == {}
 
 
+@pytest.mark.parametrize("how", FRONT_ENDS)
+def test_the_step_in_which_a_layer_is_unfrozen(how):
+    model, single = twins(Net())
+    parallelise(how, model, reduce=WATCH)
+    for step in range(2):
+        for each in (model, single):
+            each.zero_grad()
+            each.layers[0].requires_grad_(step == 1)
+        model(data(step=step)).backward()
+        stats, samples = shardsync.stats(model), gradients_of(single, 4, [step])
+        assert_stats(stats, samples, 4)
+        assert stats.noise_scale == pytest.approx(noise_scale(samples), 1e-3)
+
+
 def test_two_models_with_the_same_names_are_not_taken_for_peers():
     small, large = (
         getattr(shardsync, how)(Handover(torch.zeros(4)), reduce=WATCH) for how in FRONT_ENDS

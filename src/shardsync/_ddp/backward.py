@@ -65,6 +65,7 @@ class BackwardState:
         # One for each bucket that has left. It becomes None if it is stepped during backward.
         self._works: list[Work | None] = []
         self._hooked_by_user: set[int] = set()
+        self.first_pass: BackwardState | None = None  # if this sends only what that left behind
         # The arrivals that each bucket still waits for. The last one waits for the end.
         self._missing = [
             sum([expected.get(p.index, 1) for p in params if p.parameter.requires_grad])
@@ -210,7 +211,7 @@ class BackwardState:
             return
         if parameters := [param.parameter for param in work.params]:
             watched.enter(intake.ledger, parameters, intake.carried(parameters))
-            intake.count(parameters)
+            self._count(intake, work.params)
             if self._comm_hook is not None:  # its result need not be the mean
                 intake.ledger.dependent.update(map(id, parameters))
 
@@ -219,7 +220,16 @@ class BackwardState:
             parameters, ledger = [param.parameter], intake.ledger
             if gradient is not None:
                 ledger.add(parameters, ledger.measure([gradient]), intake.carried(parameters))
-            intake.count(parameters)
+            self._count(intake, [param])
+
+    def _count(self, intake: Intake, params: Sequence[ReplicatedParam]) -> None:
+        """Count a reduction of `params`. Both passes of a round are one reduction."""
+        if (first := self.first_pass) is not None:
+            # The sums of squares of a gradient's two parts do not add up to that of the whole.
+            split = first.taken.keys() & self.taken.keys()
+            intake.ledger.dependent.update(id(p.parameter) for p in params if p.index in split)
+            params = [param for param in params if param.index not in first.buckets.indices]
+        intake.count([param.parameter for param in params])
 
     def _step_finished(self) -> None:
         """Under `step_in_backward`, apply and free each bucket whose reduction has finished."""

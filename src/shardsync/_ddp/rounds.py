@@ -166,6 +166,7 @@ class Rounds:
         # first's.
         if header.changed and self._replan():
             rest = self._state(None, state.withholds and not own.training, state.create_graph)
+            rest.first_pass = state
             rest.send_rest(Header(), may_block=True)
             rest.wait()
             passes.append((rest, rest.results()))
