@@ -94,12 +94,12 @@ class Trial:
         return self.model(batch)
 
     def train(self, steps: int) -> harness.Row:
-        """How many healthy steps had an outlier, and how near any rank came to being one."""
+        """How many healthy steps had an outlier, and the highest ratio above the floor."""
         alarms, highest = 0, 0.0
         for _ in range(steps):
             self.loss(self.draw()).backward()
             alarms += bool(shardsync.stats(self.model).outliers)
-            with mock.patch.object(outliers, "RATIO", 1.0):
+            with mock.patch.multiple(outliers, RATIO=1.0, SCATTER_POWER=0):
                 highest = max([highest, *(o.ratio for o in shardsync.stats(self.model).outliers)])
             shardsync.clip_grad_norm_(self.model, pretrained.MAX_NORM)
             self._optimizer.step()
@@ -149,7 +149,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--model", default=pretrained.MODEL, help="a name on the Hub, or a folder")
     parser.add_argument("--text", type=Path, metavar="FILE")
-    parser.add_argument("--steps", type=int, nargs=2, default=(40, 500), help="for each model")
+    parser.add_argument("--steps", type=int, nargs=2, default=(40, 200), help="for each model")
     parser.add_argument("--only", choices=["pretrained", "experts"])
     arguments, cases = parser.parse_args(), []
     try:

@@ -70,3 +70,22 @@ def test_memory_does_not_grow_with_ranks_times_parameters():
 
     # One byte for each rank and parameter would add 3.6 MB.
     assert peak(4096, 1000) - peak(4096, 100) < 1.5e6
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 16])
+def test_experts_that_differ_widely_are_no_outliers_but_gross_faults_are(ranks):
+    """Of 100 parameters, 90 are small, and differ between healthy ranks by up to 100 times."""
+
+    def figures_with(factors):
+        def figures(rank):
+            experts = 0.01 * 10 ** np.random.default_rng(rank).uniform(-1, 1, 90)
+            norms = np.concatenate([np.ones(10), experts]) * (factors if rank == 1 else 1)
+            ones = np.ones(100)
+            return [Figures(norms**2, ones, ones, ones, ones, 0 * ones)]
+
+        return figures
+
+    survey = survey_of_fake_ranks(ranks, families_of(1, 100, ranks))
+    assert survey(figures_with(1)).stats.outliers == []
+    for factors in (12, np.where(np.arange(100) == 3, 12, 1)):
+        assert [each.rank for each in survey(figures_with(factors)).stats.outliers] == [1]

@@ -18,6 +18,9 @@ RATIO = 10.0  # a norm must be this many times its peers' median to be an outlie
 # It must also reach this share of the root mean square of its family's medians. A gradient far
 # below that hardly moves the model, and can differ much between healthy ranks.
 FLOOR = 0.1
+# Where healthy ranks differ widely, as in experts with few tokens, the ratio must also reach their
+# scatter to this power. That is not asked of a norm that is `DOMINANT` times a whole gradient's.
+SCATTER_POWER, DOMINANT = 8, 3.0
 HUGE = math.sqrt(np.finfo(np.float32).max)  # above this a norm is an outlier without any peers
 NOMINATIONS = 3
 
@@ -82,11 +85,14 @@ def _judge_block(block: Block, norms: Floats, sticks: Yardsticks) -> list[Findin
     lower = np.sort(norms, axis=1)[:, [(norms.shape[1] - 1) // 2]]
     whole = np.sqrt((np.where(np.isfinite(lower), lower, 0) ** 2).sum(axis=2, keepdims=True))
     floor = FLOOR * whole / math.sqrt(norms.shape[2])
+    scatter = _scatter(np.where(valid & (of_others > 0), norms / of_others, np.nan))
 
     def yardsticks(medians: Floats) -> Yardsticks:
         # A parameter that no peer has used is held against their whole gradient.
         medians = np.where(medians > 0, medians, whole)
-        return Yardsticks(medians, np.where(medians > 0, np.maximum(RATIO * medians, floor), HUGE))
+        beyond_scatter = np.minimum(medians * scatter**SCATTER_POWER, DOMINANT * whole)
+        limits = np.maximum(np.maximum(RATIO * medians, floor), beyond_scatter)
+        return Yardsticks(medians, np.where(medians > 0, limits, HUGE))
 
     for column, values in zip(sticks, yardsticks(of_all)):
         column[block.first_piece : block.first_piece + values.size] = values.ravel()
@@ -98,6 +104,20 @@ def _judge_block(block: Block, norms: Floats, sticks: Yardsticks) -> list[Findin
         for at in zip(*np.nonzero(ratios.any(axis=2)))
         for row in [block.sampled[at]]
     ]
+
+
+def _scatter(ratios: Floats) -> Floats:
+    """For each set of peers, the factor within which 9 in 10 of a typical rank's `ratios` lie.
+
+    It is taken around the rank's own median ratio, so a rank that is scaled as a whole does not add
+    to it. Neither does a fault in one layer's weight and bias. A ratio that is NaN does not count.
+    """
+    logs = np.sort(np.log(ratios), axis=2)
+    last = (~np.isnan(logs)).sum(axis=2, keepdims=True) - 1
+    apart = np.sort(np.abs(logs - np.take_along_axis(logs, last // 2, axis=2)), axis=2)
+    chosen = np.maximum(np.minimum(last * 9 // 10, last - 2), 0)
+    by_rank = np.sort(np.nan_to_num(np.take_along_axis(apart, chosen, axis=2)), axis=1)
+    return np.exp(by_rank[:, [(ratios.shape[1] - 1) // 2]])
 
 
 def _median(ordered: Floats, count: Indices, left_out: Indices) -> Floats:
