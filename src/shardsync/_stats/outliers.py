@@ -20,7 +20,7 @@ RATIO = 10.0  # a norm must be this many times its peers' median to be an outlie
 FLOOR = 0.1
 # Where healthy ranks differ widely, as in experts with few tokens, the ratio must also reach their
 # scatter to this power. That is not asked of a norm that is `DOMINANT` times a whole gradient's.
-SCATTER_POWER, DOMINANT = 8, 3.0
+SCATTER_POWER, DOMINANT = 9, 3.0
 HUGE = math.sqrt(np.finfo(np.float32).max)  # above this a norm is an outlier without any peers
 NOMINATIONS = 3
 
