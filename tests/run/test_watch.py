@@ -41,8 +41,8 @@ def test_faults_are_named_however_the_script_steps(tmp_path):
         assert alarms(steps) == expected
         assert steps[0]["norm"] > 0.1 and steps[2]["norm"] > 1e4  # as it was before clipping
         assert steps[-1]["noise_scale"] == pytest.approx(steps[1]["noise_scale"], rel=0.5)
-    assert [alarms(steps) for steps in others] == [[]] * 4
-    assert [len(steps) for steps in others] == [4, 4, 8, 4]
+    assert [alarms(steps) for steps in others] == [[]] * 5
+    assert [len(steps) for steps in others] == [2, 4, 4, 8, 4]
 
     log = "\n".join(said)
     for words in (
@@ -51,7 +51,7 @@ def test_faults_are_named_however_the_script_steps(tmp_path):
         "step 8: rank 1 on host node1 has drifted apart from the other replicas in ",
     ):
         assert log.count(words) == 2
-    assert "step 9" not in log and log.count("Sequential is not watched") == 1
+    assert "step 9" not in log and "not watched" not in log
 
 
 def test_a_restart_appends_and_a_last_nan_is_still_named(tmp_path):

@@ -92,7 +92,7 @@ def uneven_inputs():
 def in_backward():
     import shardsync
 
-    model = shardsync.attach(hsdp(), reduce=shardsync.ReducePolicy(watch=True))
+    model = shardsync.attach(hsdp())
     shardsync.step_in_backward(model, torch.optim.SGD, lr=0.01)
     for step in range(4):
         backward(model, step)
@@ -101,9 +101,14 @@ def in_backward():
 def own_policy():
     import shardsync
 
-    model = shardsync.attach(DDP(net()))
-    backward(model, 0)
-    sgd(model.parameters()).step()
+    policy = shardsync.ReducePolicy(wire="bf16")
+    for model in (
+        shardsync.attach(DDP(net()), reduce=policy),
+        shardsync.replicate(net(), reduce=policy),
+    ):
+        backward(model, 0)
+        sgd(model.parameters()).step()
+        assert shardsync.explain(model).buckets[0].transfers[0].wire == "bf16"
 
 
 def one_rank_has_no_model():

@@ -22,6 +22,7 @@ from .._reduce.ledger import Ledger
 from .._stats.inventory import Inventory
 from .._stats.reading import Reading
 from .._tools import switch
+from .._tools.attachment import add_watch
 from .._tools.reducers import reducers_of
 from .._torch import autograd, c10d, capture
 from .drift import Checksums
@@ -58,11 +59,10 @@ class Watch:
         self._failed = False
 
     def __call__(self, model: nn.Module) -> None:
-        if not all(reducer.policy.watch for reducer in reducers_of(model, "run")):
-            self._tell_once(
-                f"{name_of(model)} is not watched, because the script gave it a policy of its "
-                "own. Put watch=True in that ReducePolicy."
-            )
+        try:
+            add_watch(model)  # the script may have attached it with a policy of its own
+        except (ValueError, RuntimeError) as error:
+            self._tell_once(f"{name_of(model)} is not watched: {error}")
             return
         self._follow_group()
         self._models[model] = None
@@ -83,7 +83,7 @@ class Watch:
         if dist.is_initialized():
             self._report(self._ledgers(), self._stepped_in_backward)
         if self._monitor is None and not self._told:
-            tell("no step was watched, since no optimiser stepped with a reduced gradient.")
+            tell("no step was watched, since no optimiser stepped with a watched gradient.")
         self._end_run()
         if self._hooks is not None:
             self._hooks.close()

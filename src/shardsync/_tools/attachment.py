@@ -1,5 +1,6 @@
 """`attach` and `detach`, for FSDP2, DDP and replicated models."""
 
+import collections
 import contextlib
 import dataclasses
 import warnings
@@ -15,13 +16,14 @@ from .._ddp import attached
 from .._ddp.model_hooks import unhook_model
 from .._ddp.reducer import DDPReducer
 from .._fsdp import api as sharded
+from .._fsdp.reducer import FSDPReducer
 from .._plan.policy import DEFAULT, Reduce, ReducePolicy, as_policy
 from .._torch import fsdp_ignored
 from .._torch.ddp import reduced_by
 from .._torch.fsdp_group import ParamGroup, groups_of
 from .._torch.tensors import refuse_fake_mode
 from .._torch.version import check_version
-from .reducers import ddp_reducers_of
+from .reducers import ddp_reducers_of, reducers_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _MAX_LISTED = 4
@@ -107,6 +109,21 @@ def attach_parts(parts: Parts, policy: ReducePolicy, rest: Sequence[DDPReducer] 
     sharded.commit(prepared)
     for ddp in parts.wrappers:
         attached.attach(ddp, policy)
+
+
+def add_watch(model: nn.Module) -> None:
+    """Turn `watch` on in all that shardsync reduces of `model`, and keep the policies otherwise."""
+    by_policy: dict[ReducePolicy, Parts] = collections.defaultdict(lambda: Parts([], [], []))
+    for reducer in [each for each in reducers_of(model, "run") if not each.policy.watch]:
+        parts = by_policy[dataclasses.replace(reducer.policy, watch=True)]
+        if isinstance(reducer, FSDPReducer):
+            parts.groups.append(reducer.group)
+        elif isinstance(reducer, attached.HookReducer):
+            parts.wrappers.append(reducer.ddp)
+        elif isinstance(reducer, DDPReducer):
+            parts.replicated.append(reducer)
+    for policy, parts in by_policy.items():
+        attach_parts(parts, policy)
 
 
 def detach(model: _Module) -> _Module:
