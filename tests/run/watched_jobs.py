@@ -101,14 +101,14 @@ def in_backward():
 def own_policy():
     import shardsync
 
-    policy = shardsync.ReducePolicy(wire="bf16")
+    policy = shardsync.ReducePolicy(wire="int8")
     for model in (
         shardsync.attach(DDP(net()), reduce=policy),
         shardsync.replicate(net(), reduce=policy),
     ):
         backward(model, 0)
         sgd(model.parameters()).step()
-        assert shardsync.explain(model).buckets[0].transfers[0].wire == "bf16"
+        assert shardsync.explain(model).buckets[0].transfers[0].wire == "int8"
 
 
 def one_rank_has_no_model():

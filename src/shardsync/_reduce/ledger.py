@@ -50,7 +50,9 @@ class Ledger:
         kernels: The policy's choice of kernels.
     """
 
-    # Told of each ledger that is about to drop figures. `shardsync run --watch` sets it.
+    # `shardsync run --watch` sets these two. One is told of each new gradient, and the other of
+    # each ledger that is about to drop figures.
+    after_reducing: Callable[[], None] | None = None
     before_drop: Callable[["Ledger"], None] | None = None
     latest = 0  # the highest `position` so far
     _all: ClassVar["weakref.WeakSet[Ledger]"] = weakref.WeakSet()
@@ -146,6 +148,8 @@ class Ledger:
             Ledger.latest += 1
             self._counted, self.position, self._measured = False, Ledger.latest, None
             pipelining.listen_to_scaling(self)
+            if Ledger.after_reducing is not None:
+                Ledger.after_reducing()
             if self.measures or not self._dropped_any:
                 self._measured = self.measure_gradients(self.parameters.values())
 

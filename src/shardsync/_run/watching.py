@@ -54,7 +54,9 @@ class Watch:
         self._forward_unreported = False  # whether a model has run since the last step was counted
         self._stepped_in_backward = False
         self._told: set[str] = set()
-        self._seen = Ledger.latest  # while that stays the same, no ledger has a new gradient
+        # The models, from a new gradient until it is reported, or until another model is followed.
+        # A script that ends over a NaN would otherwise free the figures before they are read.
+        self._held: list[nn.Module] = []
         self._hooks: contextlib.ExitStack | None = None  # from the first model on
         self._failed = False
 
@@ -65,7 +67,7 @@ class Watch:
             self._tell_once(f"{name_of(model)} is not watched: {error}")
             return
         self._follow_group()
-        self._models[model] = None
+        self._models[model], self._held = None, []
         self._forward_unreported = True
         if self._hooks is None:
             self._hooks = hooks = contextlib.ExitStack()
@@ -73,8 +75,9 @@ class Watch:
             for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
                 hooks.callback(register(torch.compiler.disable(self._at_step)).remove)
             hooks.callback(switch.before_each_forward(self._before_forward))
-            hooks.callback(setattr, Ledger, "before_drop", Ledger.before_drop)
-            Ledger.before_drop = self._before_drop
+            for name in ("after_reducing", "before_drop"):
+                hooks.callback(setattr, Ledger, name, getattr(Ledger, name))
+            Ledger.after_reducing, Ledger.before_drop = self._after_reducing, self._before_drop
             # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked.
             hooks.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=1).cancel)
 
@@ -98,19 +101,22 @@ class Watch:
         if self._monitor is not None:
             self._report(self._ledgers(), self._stepped_in_backward)
             self._monitor.close()
-        self._monitor = None
+        self._monitor, self._held = None, []
         self._models.clear()
 
     def _before_forward(self) -> None:
         self._forward_unreported = True
+
+    def _after_reducing(self) -> None:
+        self._held = list(self._models)
 
     def _at_step(self, optimizer: object, *_: object) -> None:
         if autograd.in_backward():  # the other buckets are still to come
             self._stepped_in_backward = True
         elif capture.capturing():
             self._tell_once(_IN_GRAPH)
-        elif self._forward_unreported or self._seen != Ledger.latest:
-            ledgers, self._seen = self._ledgers(), Ledger.latest
+        elif self._forward_unreported or self._held:
+            ledgers = self._ledgers()
             # Stock may be reducing the models just now, as in its turn under `--compare`.
             if self._forward_unreported and not ledgers:
                 self._step, self._forward_unreported = self._step + 1, False
@@ -136,6 +142,7 @@ class Watch:
 
     def _report(self, ledgers: Sequence[Ledger], applied: bool) -> None:
         """Report the gradients of those of `ledgers` that have a new one, as one step."""
+        _kept_until_return, self._held = self._held, []
         if self._failed or not (ledgers := list(filter(self._is_unreported, ledgers))):
             return
         self._step += 1
