@@ -49,7 +49,7 @@ def test_any_of_4096_ranks_is_named_from_one_small_table():
 
 def test_a_fault_is_found_at_the_very_first_call():
     smallest = int(np.argmin(figures_of(50, {})(0)[0].sent))
-    found = survey_of_fake_ranks(64, families_of(1, 50, 64))(figures_of(50, {(13, smallest): 100}))
+    found = survey_of_fake_ranks(64, families_of(1, 50, 64))(figures_of(50, {(13, smallest): 300}))
     assert [(each.rank, each.parameter) for each in found.stats.outliers] == [
         (13, f"layers.{smallest}.weight")
     ]

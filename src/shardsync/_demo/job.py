@@ -207,7 +207,8 @@ class Demo:
             return True
         say(f"\nWatching a job under FSDP, as shardsync run --watch does. {faults.plan()}")
         model = self.build(ReducePolicy(watch=True), "fp32", tp=False)
-        batches = (self.mine(each, tp=False) for each in text.batches(self.data, self.batch_size))
+        size = SEQUENCES * dist.get_world_size()
+        batches = (self.mine(each, tp=False) for each in text.batches(self.data, size))
         named = faults.inject(model, batches, record)
         say("Both ranks were named." if named else "FAILED: the two ranks were not both named.")
         return named

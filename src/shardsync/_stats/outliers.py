@@ -15,9 +15,9 @@ from .channel import Floats, Indices
 from .roster import Block, Roster
 
 RATIO = 10.0  # a norm must be this many times its peers' median to be an outlier
-# It must also reach this share of the root mean square of its family's medians. A gradient far
-# below that hardly moves the model, and can differ much between healthy ranks.
-FLOOR = 0.1
+# It must also reach this share of a peer's whole gradient. A part far below that hardly moves the
+# model, and can differ much between healthy ranks.
+FLOOR = 0.2
 # Where healthy ranks differ widely, as in experts with few tokens, the ratio must also reach their
 # scatter to this power. That is not asked of a norm that is `DOMINANT` times a whole gradient's.
 SCATTER_POWER, DOMINANT = 9, 3.0
@@ -84,14 +84,13 @@ def _judge_block(block: Block, norms: Floats, sticks: Yardsticks) -> list[Findin
     # The size of a healthy gradient. A lower median with zeros in it is safe from a faulty rank.
     lower = np.sort(norms, axis=1)[:, [(norms.shape[1] - 1) // 2]]
     whole = np.sqrt((np.where(np.isfinite(lower), lower, 0) ** 2).sum(axis=2, keepdims=True))
-    floor = FLOOR * whole / math.sqrt(norms.shape[2])
     scatter = _scatter(np.where(valid & (of_others > 0), norms / of_others, np.nan))
 
     def yardsticks(medians: Floats) -> Yardsticks:
         # A parameter that no peer has used is held against their whole gradient.
         medians = np.where(medians > 0, medians, whole)
         beyond_scatter = np.minimum(medians * scatter**SCATTER_POWER, DOMINANT * whole)
-        limits = np.maximum(np.maximum(RATIO * medians, floor), beyond_scatter)
+        limits = np.maximum(np.maximum(RATIO * medians, FLOOR * whole), beyond_scatter)
         return Yardsticks(medians, np.where(medians > 0, limits, HUGE))
 
     for column, values in zip(sticks, yardsticks(of_all)):
