@@ -16,5 +16,5 @@ shardsync.attach(model)  # the one line; it takes a DDP model too
 batch = torch.randn(8, 1024)
 result = shardsync.compare(model, lambda: model(batch).square().mean().backward())
 if dist.get_rank() == 0:
-    print(result)  # time, memory and error beside stock, and the policy to use
+    print(result)  # time, memory and distance from stock, and the policy to use
 dist.destroy_process_group()

@@ -192,8 +192,10 @@ class Run:
 @pytest.mark.parametrize(
     "seed",
     [
-        *(pytest.param(seed, marks=pytest.mark.ranks(3 if seed < 2 else 4)) for seed in range(5)),
-        *(pytest.param(seed, marks=[pytest.mark.ranks, pytest.mark.slow]) for seed in range(5, 25)),
+        pytest.param(
+            seed, marks=[pytest.mark.ranks(3 if seed < 2 else 4), *[pytest.mark.slow] * (seed > 2)]
+        )
+        for seed in range(25)
     ],
 )
 def test_random_training(how, seed):

@@ -119,6 +119,7 @@ def test_the_source():
         ("_ddp.header", "from torch._C import Future", "uses _C"),
     ],
 )
+@pytest.mark.slow
 def test_the_check_notices(module, line, fault):
     files = sources()
     files[f"shardsync.{module}"] += line

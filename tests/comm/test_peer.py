@@ -84,6 +84,7 @@ def assert_same_bits_as_group(slots, gathers, on, kernels="auto", **policy):
 @KINDS
 @WORLDS
 @pytest.mark.parametrize("wire", ["exact", "int4", "hadamard2"])
+@pytest.mark.slow
 def test_the_bits_are_the_groups(gathers, world, wire):
     for slots, kernels in itertools.product((SMALL, LARGE), ("numba", "torch")):
         assert_same_bits_as_group(slots, gathers, "aaaa", kernels, wire=wire)
@@ -91,12 +92,14 @@ def test_the_bits_are_the_groups(gathers, world, wire):
 
 @KINDS
 @pytest.mark.parametrize("wire", ["exact", "int8", "hadamard4"])
+@pytest.mark.slow
 def test_the_inner_hop_of_two_levels(gathers, wire):
     assert_same_bits_as_group(LARGE, gathers, "abba", wire=wire)
 
 
 @KINDS
 @pytest.mark.ranks(3)
+@pytest.mark.slow
 def test_the_triton_kernels_read_other_processes_memory(gathers):
     if not pytest.importorskip("shardsync_kernels.triton_ops").INTERPRETED:
         pytest.skip("needs Triton's interpreter")
@@ -182,6 +185,7 @@ def wrong_results_under_stress(sabotage=contextlib.nullcontext):
 
 
 @pytest.mark.parametrize("world", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (3, 4)])
+@pytest.mark.slow
 def test_random_delays_an_odd_number_of_buckets_and_growing_buckets(world):
     assert wrong_results_under_stress() == 0
 

@@ -108,6 +108,7 @@ def test_join(divide_by_all, zero):
 @pytest.mark.parametrize("divide_by_all", [True, False])
 @pytest.mark.parametrize("options", [{}, {"static_graph": True}], ids=str)
 @pytest.mark.parametrize("freezes_gc", [False, True])
+@pytest.mark.slow
 def test_ddps_own_join_with_ddp_hook(divide_by_all, options, freezes_gc):
     steps, found = [2, 5, 3, 5][dist.get_rank()], []
     for hooked in (False, True):
@@ -168,6 +169,7 @@ def test_join_can_throw_on_early_termination():
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "DDP with views", "fully_shard"])
+@pytest.mark.slow
 def test_a_second_wrapper_keeps_the_values_and_is_warned_of(wrapper):
     model, single = twins(Net())
     replicate(model, bucket_mb=TINY)(data()).backward()

@@ -116,6 +116,7 @@ def test_a_model_does_not_keep_the_peers_of_a_destroyed_group():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_dropped_models_release_their_threads_and_sockets():
     if not os.path.exists("/proc/self/task"):
         pytest.skip("needs Linux's /proc")

@@ -60,6 +60,7 @@ def assert_trains(model, single):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_ranks_that_fail_in_different_places(how, places):
     model, single = twins(Net(layers=3))
     model = parallelise(how, model)

@@ -134,6 +134,7 @@ def test_the_source_of_a_nan_is_noted():
 
 @pytest.mark.parametrize("world", [2, 4])
 @pytest.mark.parametrize("transport", ["group", "peer"])
+@pytest.mark.slow
 def test_three_buckets_keep_the_buffers_below_a_copy_of_the_gradients(world, transport):
     model, loss = many(400, 4096, world, reduce=shardsync.ReducePolicy(transport=transport))
     loss.backward()

@@ -166,6 +166,7 @@ def costs(how, ours, dtype, microbatches, keeps_grad):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_default_does_no_more_work_than_stock(how, dtype, microbatches, keeps_grad):
     mesh(dp=4), mesh(r=2, s=2)
     stock, ours = (costs(how, ours, dtype, microbatches, keeps_grad) for ours in (False, True))
@@ -177,6 +178,7 @@ def test_the_default_does_no_more_work_than_stock(how, dtype, microbatches, keep
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", WITH_DDP)
 @pytest.mark.parametrize("transport", ["peer", "group"])
+@pytest.mark.slow
 def test_the_default_profiler_shows_the_wait_for_a_late_rank(how, transport):
     """The sleep makes rank 1 late. At least half of it must lie in one of rank 0's ranges."""
     options = {"reshard_after_forward": False} if how == "fully_shard" else {}

@@ -25,6 +25,7 @@ from tests.support.streams import no_host_synchronisation
     ("how", "launches", "messages"),
     [("fully_shard", ["pack", "reduce"], 1), ("replicate", ["pack", "relay", "reduce"], 2)],
 )
+@pytest.mark.slow
 def test_launches_depend_on_neither_tensor_count_nor_wire(how, launches, messages, tensors, wire):
     triton_ops, device, made = (
         pytest.importorskip("shardsync_kernels.triton_ops"),

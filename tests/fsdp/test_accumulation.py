@@ -51,6 +51,7 @@ def accumulate(model, single, count=3, **options):
 @pytest.mark.parametrize("layout", ["aaaa", "aabb", "abab", "abcd"])
 @pytest.mark.parametrize("transport", ["auto", "group"])
 @pytest.mark.parametrize("precision", [MixedPrecisionPolicy(), BF16], ids=["fp32", "bf16"])
+@pytest.mark.slow
 def test_host_sums_match_a_single_process(layout, transport, precision):
     model, single = twins(Net())
     with hosts(*layout):
@@ -65,6 +66,7 @@ def test_host_sums_match_a_single_process(layout, transport, precision):
 @MODES
 @LAYOUTS
 @pytest.mark.parametrize("kernels", ["torch", "numba", "triton"])
+@pytest.mark.slow
 def test_sums_are_in_fp32(mode, layout, kernels):
     if kernels == "triton" and not pytest.importorskip("shardsync_kernels.triton_ops").INTERPRETED:
         pytest.skip("needs Triton's interpreter")
@@ -138,6 +140,7 @@ def test_bytes_held_and_sent_as_parts_of_the_fp32_gradient(mode, layout, held, m
 
 @LAYOUTS
 @pytest.mark.parametrize("holds_all_reduce", [False, True])
+@pytest.mark.slow
 def test_hsdp(layout, holds_all_reduce):
     model, single = twins(Net())
     with hosts(*layout):
@@ -342,6 +345,7 @@ CHANGES = {
 
 @MODES
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_in_mid_accumulation_loses_nothing(mode, change):
     model, single = twins(Net())
     shard(model, reduce=ReducePolicy(accumulate=mode), mp_policy=BF16)

@@ -18,6 +18,7 @@ from tests.support.pool import mesh
 OURS, STOCK = "peer", "_reduce_scatter_base_"
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_triton_is_optional():
     program = """
 import sys, torch

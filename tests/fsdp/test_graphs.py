@@ -102,6 +102,7 @@ def test_two_forwards_take_one_reduction_for_each_group():
     assert_grads(model, single)
 
 
+@pytest.mark.slow
 def test_torch_compile_on_blocks():
     model, single = twins(Net())
     for layer in model.layers:

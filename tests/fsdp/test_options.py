@@ -70,6 +70,7 @@ def test_accumulation(how, set_to_none):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_mixed_precision(stored, compute, reduce, algorithm):
     model, single = twins(Net().to(stored))
     policy = MixedPrecisionPolicy(compute, reduce, output_dtype=compute or stored)

@@ -49,16 +49,18 @@ def train(dp, tp, sequence_parallel, precision, policy, steps=10):
     assert steps == 1 or losses[-1] < losses[0]
 
 
-def on_mesh(*shape, extra=()):
-    return pytest.param(*shape, *extra, marks=pytest.mark.ranks(math.prod(shape)))
+def on_mesh(*shape, extra=(), slow=False):
+    marks = [pytest.mark.ranks(math.prod(shape)), *[pytest.mark.slow] * slow]
+    return pytest.param(*shape, *extra, marks=marks)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("dp", "tp", "sequence_parallel"),
     [
-        *(on_mesh(dp, 1, extra=[False]) for dp in (1, 3, 4)),
-        *(on_mesh(*shape, extra=[sp]) for shape in ((2, 2), (1, 4)) for sp in (False, True)),
+        *(on_mesh(dp, 1, extra=[False], slow=dp != 3) for dp in (1, 3, 4)),
+        *(on_mesh(2, 2, extra=[sp], slow=not sp) for sp in (False, True)),
+        *(on_mesh(1, 4, extra=[sp], slow=True) for sp in (False, True)),
     ],
 )
 def test_transformer(dp, tp, sequence_parallel, precision):

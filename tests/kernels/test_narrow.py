@@ -25,6 +25,7 @@ SLOW_IF_ROTATED = [
 @pytest.mark.parametrize("wire", SLOW_IF_ROTATED)
 @settings(max_examples=10)
 @given(buckets, st.integers(1, 3), seeds)
+@pytest.mark.slow
 def test_every_kernel_gives_the_bits_of_torchs(path, wire, slots, world, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     slots = [*slots, Slot((4500,), 0)]
