@@ -44,7 +44,9 @@ def test_the_demo_checks_each_algorithm(broken):
     demo = job.Demo(text.load(), "cpu")
     faults = {
         None: contextlib.nullcontext(),
-        "native": mock.patch.object(c10d, "reduce_scatter", lambda out, *_, **__: out.zero_()),
+        "native": mock.patch.object(
+            c10d, "reduce_scatter", lambda group, rows, total: total.zero_()
+        ),
         "two_level": mock.patch.object(
             collective, "itertools", mock.Mock(chain=lambda *_: range(4))
         ),

@@ -1,10 +1,13 @@
 """`set_manual_backward_finalization` and `finalize_backward`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardsync
+from shardsync._fsdp.microbatches import MicrobatchPoll
 from tests.support.oracle import (
     BF16,
     TORCH,
@@ -39,18 +42,26 @@ def finalize(model, async_op):
 @pytest.mark.parametrize("sizes", [{"dp": 4}, {"r": 2, "s": 2}], ids=str)
 @pytest.mark.slow
 def test_reductions_come_when_stocks_do(sizes, sync, async_op):
-    counts = []
+    def count(run):
+        """Without the flags by which ranks agree on a 16-bit wire, which are sent at most once."""
+        asking = mock.patch.object(MicrobatchPoll, "_ask", autospec=True, side_effect=ask)
+        with asking as polls:
+            found = len(reductions(run))
+        assert polls.call_count <= 1
+        return found - polls.call_count
+
+    counts, ask = [], MicrobatchPoll._ask
     for reduce in (None, shardsync):
         model, single = twins(Net())
         manual(model, mesh(**sizes), reduce=reduce, mp_policy=BF16)
         for microbatches in (1, 3):
             model.set_requires_gradient_sync(sync)
             for step in range(microbatches):
-                counts.append(len(reductions(lambda m=model, s=single, i=step: backward(m, s, i))))
+                counts.append(count(lambda m=model, s=single, i=step: backward(m, s, i)))
             model.set_requires_gradient_sync(True)
-            counts.append(len(reductions(lambda m=model: finalize(m, async_op))))
+            counts.append(count(lambda m=model: finalize(m, async_op)))
             assert_grads(model, single, 3e-2)
-    assert counts[:6] == counts[6:]
+    assert counts[:6] == counts[6:], counts
 
 
 @pytest.mark.parametrize("async_op", [False, True])
