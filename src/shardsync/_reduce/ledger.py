@@ -214,10 +214,18 @@ class Ledger:
         Ledger._swept = Ledger.latest
         for other in Ledger._all:
             if other is not self and other.complete and other._gone_at is None:
-                changed = other._changed()
-                other._gone_at = (
-                    Ledger.latest if changed and not other._keeps_any(changed) else None
+                other._gone_at = Ledger.latest if other._has_lost_all() else None
+
+    def _has_lost_all(self) -> bool:
+        """Whether the seal found gradients, and none is left. One that is left ends the search."""
+        found = False
+        for parameter, old in zip(self.parameters.values(), self._versions or ()):
+            found |= old is not None
+            if (gradient := parameter.grad) is not None and old == version_of(gradient):
+                return bool(self._probe.changed(may_wait=False)) and not self._keeps_any(
+                    self._changed()
                 )
+        return found
 
     def _keeps_any(self, changed: set[int]) -> bool:
         """Whether the seal found any gradient that is not among `changed`."""
