@@ -147,7 +147,7 @@ class Ledger:
         if self._counted:
             Ledger.latest += 1
             self._counted, self.position, self._measured = False, Ledger.latest, None
-            pipelining.listen_to_scaling(self)
+            pipelining.listen_to_gradients(self)
             if Ledger.after_reducing is not None:
                 Ledger.after_reducing()
             if self.measures or not self._dropped_any:
@@ -166,6 +166,16 @@ class Ledger:
             if self._measured is not None:
                 scale = microbatches**-2
                 self._measured = [e._replace(squares=e.squares * scale) for e in self._measured]
+
+    def after_trial(self, parameters: Collection[int]) -> None:
+        """Forget what a pipeline stage has reduced while it inferred shapes, which is no step.
+
+        Only some stages reduce then, such as a last one whose loss runs a backward of its own.
+        """
+        if not self.parameters.keys().isdisjoint(parameters) and self._has_lost_all():
+            dropped_any = self._dropped_any
+            self.clear()
+            self._dropped_any = dropped_any
 
     # For the readers
 

@@ -4,8 +4,8 @@ Schedules such as zero-bubble split backward into an "input" and a "weight" pass
 `torch.autograd.grad`, and the second adds to `.grad` by hand. A stage does not tell its modules
 which pass it is running, so its method for backward is wrapped.
 
-Under `watch=True`, two more are wrapped: the schedules' wait for another stage, and the division of
-a stage's gradients by the number of microbatches.
+Under `watch=True`, three more are wrapped: the schedules' wait for another stage, the division of a
+stage's gradients by the number of microbatches, and the end of the trial pass that infers shapes.
 """
 
 import functools
@@ -70,15 +70,18 @@ class Waiter(Protocol):
         """A context for one wait."""
 
 
-class ScalingListener(Protocol):
-    """What must know when a stage divides its gradients."""
+class GradientListener(Protocol):
+    """What must know when a stage divides or drops its gradients."""
 
     def after_scaling(self, parameters: Collection[int], microbatches: int) -> None:
         """It is given the `id` of each of the stage's parameters, and the divisor."""
 
+    def after_trial(self, parameters: Collection[int]) -> None:
+        """The stage with these parameters has ended a pass on made-up data."""
+
 
 _waiters: "weakref.WeakSet[Waiter]" = weakref.WeakSet()
-_scaling_listeners: "weakref.WeakSet[ScalingListener]" = weakref.WeakSet()
+_gradient_listeners: "weakref.WeakSet[GradientListener]" = weakref.WeakSet()
 
 
 def listen_to_waits(waiter: Waiter) -> None:
@@ -88,11 +91,11 @@ def listen_to_waits(waiter: Waiter) -> None:
         _waiters.add(waiter)
 
 
-def listen_to_scaling(listener: ScalingListener) -> None:
-    """Tell `listener` whenever a stage has divided its gradients, for as long as it lives."""
+def listen_to_gradients(listener: GradientListener) -> None:
+    """Tell `listener` what any stage does to its gradients, for as long as it lives."""
     if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
-        _wrap_scaling(module)
-        _scaling_listeners.add(listener)
+        _wrap_gradient_changes(module)
+        _gradient_listeners.add(listener)
 
 
 @functools.cache
@@ -111,7 +114,7 @@ def _wrap_waits(module: Any) -> None:
 
 
 @functools.cache
-def _wrap_scaling(module: Any) -> None:
+def _wrap_gradient_changes(module: Any) -> None:
     require(module._PipelineStageBase, "scale_grads")
     stock = module._PipelineStageBase.scale_grads
 
@@ -119,7 +122,19 @@ def _wrap_scaling(module: Any) -> None:
     def scale_grads(stage: Any, grad_scale_factor: int) -> None:
         stock(stage, grad_scale_factor)
         parameters = set(map(id, stage.submod.parameters()))
-        for listener in list(_scaling_listeners):
+        for listener in list(_gradient_listeners):
             listener.after_scaling(parameters, grad_scale_factor)
 
     module._PipelineStageBase.scale_grads = scale_grads
+
+    # torch 2.11 infers shapes without a backward, and so has no such method.
+    if clean_up := getattr(module.PipelineStage, "_post_metadata_inference_cleanup", None):
+
+        @functools.wraps(clean_up)
+        def after_trial(stage: Any) -> None:
+            clean_up(stage)
+            parameters = set(map(id, stage.submod.parameters()))
+            for listener in list(_gradient_listeners):
+                listener.after_trial(parameters)
+
+        module.PipelineStage._post_metadata_inference_cleanup = after_trial
