@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m "not slow and not frameworks"
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 test-frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest -q -m frameworks tests/frameworks
