@@ -266,6 +266,8 @@ def test_a_custom_all_reduce_serves_hsdp():
 @pytest.mark.parametrize("wire", ["exact", "int8"])
 def test_setters_that_allocate_are_honoured_unless_the_policy_rules_native_out(kind, wire):
     """The real setters need NCCL. These are the objects that they install."""
+    if not hasattr(comms(), kind):
+        pytest.skip(f"this torch has no {kind}")
     (model, single), used = twins(Net()), Counting(comms().DefaultReduceScatter())
     shard(model, reduce=shardsync.ReducePolicy(wire=wire))
     if kind.startswith("ProcessGroup"):
