@@ -19,12 +19,12 @@ from .._reduce.ledger import Entry, to_host
 from .._stats.channel import Channel, Floats
 from .._stats.inventory import Family
 from .._stats.roster import Roster
+from .._tools.diagnosis import WORDS
 from .._torch.tensors import local_of, plain
 
 PART_BYTES = 16 * 2**20  # a family of up to this size is read whole in every step
 MOST_PARTS = 10
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _EXACT = 2**52  # a whole number below this is exact in float64
 
 
@@ -54,7 +54,7 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     tensor = plain(tensor.detach())
     if tensor.itemsize > 4:  # only a last dimension without gaps can be cut into smaller words
         tensor = tensor.contiguous().view(-1)
-    words = tensor.view(_WORDS[min(tensor.itemsize, 4)])
+    words = tensor.view(WORDS[min(tensor.itemsize, 4)])
     return words.sum(dtype=words.dtype)
 
 

@@ -14,7 +14,6 @@ import collections
 import contextlib
 import itertools
 import json
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -23,6 +22,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._torch import c10d
+from .restarts import store_prefix
 
 # By topic, the numbers of this process's series of meetings.
 _series: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -40,9 +40,7 @@ class Meetings:
     """
 
     def __init__(self, topic: str = "") -> None:
-        # torchrun's store outlives a restart.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"shardsync/meetings/{restart}/{topic}{next(_series[topic])}"
+        self._prefix = f"{store_prefix('meetings')}/{topic}{next(_series[topic])}"
         self._group = weakref.ref(c10d.default_group())
         self._number = 0  # of the first meeting whose end this rank has not seen
         self._size = 0  # how many ranks meet. The first meeting with an outcome settles that.

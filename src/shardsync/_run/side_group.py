@@ -6,7 +6,6 @@ collectives, and `destroy_process_group` never waits for it.
 
 import contextlib
 import ctypes
-import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from .._stats.channel import Channel
 from .._torch import c10d
+from .restarts import store_prefix
 
 _GLANCE = 0.1  # the seconds after which a wait looks whether it should end
 # Other ranks may be evaluating or saving for any length of time. Nobody is held up meanwhile.
@@ -35,9 +35,8 @@ class SideGroup:
 
     def __init__(self, give_up: Callable[[], bool]) -> None:
         self._give_up, self._rank, self._size = give_up, dist.get_rank(), dist.get_world_size()
-        # torchrun's store outlives a restart. A connection of its own never holds up the job's.
-        prefix = f"shardsync/watch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._store = dist.PrefixStore(prefix, c10d.default_store().clone())
+        # A connection of its own never holds up the job's.
+        self._store = dist.PrefixStore(store_prefix("watch"), c10d.default_store().clone())
         self._group: dist.ProcessGroupGloo | None = None
 
     def connect(self) -> Channel:

@@ -18,7 +18,7 @@ from .reducers import ledgers_of, names_of
 
 _T = TypeVar("_T")
 _MAX_LISTED = 8
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # what a checksum adds, by size in bytes
 _CHUNK = 2**20
 
 _Axes = tuple[tuple[str, int], ...]  # each as its name and its lowest rank
@@ -124,7 +124,7 @@ def _checksum(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
         parts = tensor.coalesce().indices(), tensor.coalesce().values()
         return tuple(value for part in parts for value in _checksum(part) or ())
     flat = tensor.resolve_conj().contiguous().view(-1)
-    flat = flat.view(_INTEGERS[min(flat.itemsize, 4)]) if flat.numel() else flat
+    flat = flat.view(WORDS[min(flat.itemsize, 4)]) if flat.numel() else flat
     total = flat.new_zeros((), dtype=torch.int64)
     for start in range(0, len(flat), _CHUNK):
         words = flat[start : start + _CHUNK].long()
