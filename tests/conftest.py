@@ -1,5 +1,6 @@
 import inspect
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,12 @@ from tests.support.pool import Pool
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+if sys.platform == "linux":
+    # The tests run more ranks than a small machine has cores. A gloo thread that wakes up then
+    # preempts the thread whose lock it needs, and spins. Under the batch policy, which every
+    # process that we start inherits, it waits for its turn, and a collective takes half the time.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

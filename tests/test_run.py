@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardsync
 from shardsync._cli.main import main
 from shardsync._reduce.warning import warn
-from tests.support.launch import python
+from tests.support.launch import python, side_by_side
 from tests.support.scripts import RUN, TRAIN
 
 REPORT = """
@@ -29,10 +30,8 @@ def test_the_script_runs_as_python_would_run_it(module, tmp_path):
     (site / "sitecustomize.py").write_text("import sys; sys.customised = True")
     script = ["-m", "my script"] if module else ["my script.py"]
     script += ["--wire", "x", "--w", "--", "-h", "-m", "a b; $HOME", ""]
-    plain, ours = (
-        python("-u", *prefix, *script, status=7, cwd=tmp_path, PYTHONPATH=str(site))
-        for prefix in ([], [*RUN, "--wire", "int8"])
-    )
+    run = partial(python, "-u", status=7, cwd=tmp_path, PYTHONPATH=str(site))
+    plain, ours = side_by_side(partial(run, *script), partial(run, *RUN, "--wire", "int8", *script))
     assert json.loads(ours.stdout) == json.loads(plain.stdout)
     assert json.loads(ours.stdout)[-3:] == [False, True, True]
     assert ours.stderr.count("took over nothing") == 1
@@ -52,9 +51,10 @@ def test_every_rank_is_reached(ranks, first, tmp_path):
 
 @pytest.mark.slow
 def test_enable_warns_at_exit_on_rank_0_if_nothing_was_taken():
-    for rank in "01":
-        done = python("-c", "import shardsync; shardsync.enable()", RANK=rank)
-        assert ("took over nothing" in done.stderr) == (rank == "0")
+    run = partial(python, "-c", "import shardsync; shardsync.enable()")
+    first, second = side_by_side(partial(run, RANK="0"), partial(run, RANK="1"))
+    assert "took over nothing" in first.stderr
+    assert "took over nothing" not in second.stderr
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,8 @@ print(json.dumps([first, dict(os.environ)]))
 def test_the_script_has_its_own_environment(tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # this process's torch has set it
     (script := tmp_path / "script.py").write_text(ENVIRONMENT)
-    plain, ours = (json.loads(python(*prefix, script).stdout) for prefix in ([], RUN))
+    both = side_by_side(partial(python, script), partial(python, *RUN, script))
+    plain, ours = (json.loads(done.stdout) for done in both)
     for theirs, own in zip(plain, ours, strict=True):
         changed = {name for name, _ in theirs.items() ^ own.items()}
         assert changed == {"SHARDSYNC_RUN", "PYTHONPATH"}
@@ -116,8 +117,11 @@ except shardsync.GradientWarning as error:
 @pytest.mark.slow
 def test_strict_makes_the_warning_an_error_on_every_rank_whatever_the_filters(tmp_path):
     (script := tmp_path / "script.py").write_text(WARN)
-    assert python(*RUN, "--strict", script, ranks=2).stdout.count("stopped: not the mean.") == 2
-    assert python(*RUN, script).stdout == "went on.\n"
+    strict, lenient = side_by_side(
+        partial(python, *RUN, "--strict", script, ranks=2), partial(python, *RUN, script)
+    )
+    assert strict.stdout.count("stopped: not the mean.") == 2
+    assert lenient.stdout == "went on.\n"
 
 
 def test_without_strict_it_is_a_warning():

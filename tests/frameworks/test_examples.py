@@ -3,13 +3,14 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import gradients
-from tests.support.launch import python
+from tests.support import forking, gradients
+from tests.support.launch import python, side_by_side
 from tests.support.oracle import assert_near
 
 pytestmark = pytest.mark.frameworks
@@ -40,20 +41,29 @@ fabric.print(f"reduces {len(bucket.parameters)} parameters as {bucket.transfers[
 """
 
 
-def train(folder, example, *arguments, ranks, prefix=(), torchrun=True):
-    """Gives what shardsync took over, and the gradients by rank, step and parameter."""
+def run(folder, example, *arguments, ranks, prefix=(), launcher="fork"):
+    """Run `example` in a new `folder`, where it leaves its gradients. Gives the finished process.
+
+    The ranks are started by `launcher`: "fork", which is quickest, "torchrun", or "the example".
+    """
     folder.mkdir()
-    done = python(
-        *prefix, gradients.__file__, *arguments, ranks=ranks if torchrun else 0, cwd=folder,
-        EXAMPLE=str(EXAMPLES / example), **QUIET,
+    path = EXAMPLES / example
+    fork = [forking.__file__, ranks, path] if launcher == "fork" else []
+    return python(
+        *prefix, *fork, gradients.__file__, *arguments, cwd=folder,
+        ranks=ranks if launcher == "torchrun" else 0, EXAMPLE=str(path), **QUIET,
     )  # fmt: skip
+
+
+def train(folder, *arguments, ranks, **options):
+    """Gives what shardsync took over, and the gradients by rank, step and parameter."""
+    done = run(folder, *arguments, ranks=ranks, **options)
     output = done.stdout + done.stderr
     assert "has not taken over" not in output
     assert "took over nothing" not in output
     assert len(list(folder.glob("gradients-*"))) == ranks * STEPS
-    return re.findall(r"shardsync has taken over (\w+ from \w+)", output), load(
-        folder, ranks, STEPS
-    )
+    taken = re.findall(r"shardsync has taken over (\w+ from \w+)", output)
+    return taken, load(folder, ranks, STEPS)
 
 
 def assert_same(ours, stock, steps=STEPS):
@@ -66,16 +76,18 @@ def assert_same(ours, stock, steps=STEPS):
                 assert_near(*pair, 1e-6, f"gradient {index} of step {step} on rank {rank}")
 
 
-def check(folder, example, *arguments, takes, ranks, steps=STEPS, torchrun=True, policy=()):
+def check(folder, *arguments, takes, ranks, steps=STEPS, launcher="fork", policy=()):
     """Assert that both runs give the same gradients in their first `steps`.
 
     `policy` holds flags for `shardsync run`. Returns the gradients of the plain run.
     """
-    launch = {"ranks": ranks, "torchrun": torchrun}
-    taken, stock = train(folder / "plain", example, *arguments, **launch)
-    assert taken == []
+    launch = {"ranks": ranks, "launcher": launcher}
+    (taken_unasked, stock), (taken, ours) = side_by_side(
+        partial(train, folder / "plain", *arguments, **launch),
+        partial(train, folder / "ours", *arguments, prefix=[*RUN, *policy], **launch),
+    )
+    assert taken_unasked == []
     assert len(list(folder.glob("plain/stock-fsdp-*"))) == (ranks if "FSDP2" in takes else 0)
-    taken, ours = train(folder / "ours", example, *arguments, prefix=[*RUN, *policy], **launch)
     assert taken == [takes]
     assert not list(folder.glob("ours/stock-fsdp-*"))
     assert_same(ours, stock, steps)
@@ -100,8 +112,12 @@ def test_torchtitans_llama(axis, tmp_path):
     check_watched(tmp_path, "torchtitan_trainer.py", "llama3", axis, 2, ranks=4, takes=takes)
 
 
-@pytest.mark.parametrize("flags", [[], ["--defer"]], ids=["syncing-each", "deferred"])
-def test_torchtitans_llama_accumulating_in_bf16(flags, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "launcher"),
+    [([], "torchrun"), (["--defer"], "fork")],
+    ids=["syncing-each", "deferred"],
+)
+def test_torchtitans_llama_accumulating_in_bf16(flags, launcher, tmp_path):
     """torchtitan's Linear adds each product into the fp32 `.grad` that it finds, unrounded.
 
     If that `.grad` were hidden from it, each product would be rounded to bf16 first. The result
@@ -109,7 +125,7 @@ def test_torchtitans_llama_accumulating_in_bf16(flags, tmp_path):
     """
     arguments = ["llama3", "--bf16", "--accumulate", 3, *flags]
     takes = "FSDPLlama3Model from FSDP2"
-    check(tmp_path, "torchtitan_trainer.py", *arguments, ranks=2, takes=takes)
+    check(tmp_path, "torchtitan_trainer.py", *arguments, ranks=2, takes=takes, launcher=launcher)
 
 
 def test_torchtitans_deepseek_with_expert_parallelism(tmp_path):
@@ -120,7 +136,8 @@ def test_torchtitans_deepseek_with_expert_parallelism(tmp_path):
 
 
 def test_the_transformers_trainer_with_ddp(tmp_path):
-    check_watched(tmp_path, "transformers_trainer.py", ranks=2, takes="LlamaForCausalLM from DDP")
+    takes = "LlamaForCausalLM from DDP"
+    check_watched(tmp_path, "transformers_trainer.py", ranks=2, takes=takes, launcher="torchrun")
 
 
 def test_the_transformers_trainer_with_fsdp(tmp_path):
@@ -143,12 +160,13 @@ def test_the_transformers_trainer_with_fsdp_accumulating_in_bf16(tmp_path):
 
 def check_compare(folder, example, *arguments, ranks, steps):
     """Assert that `--compare` keeps a plain run's gradients. Returns what it printed."""
-    for name, prefix in [("plain", []), ("ours", [*RUN, "--compare", "--explain"])]:
-        (folder / name).mkdir()
-        done = python(
-            *prefix, gradients.__file__, *arguments, "--steps", steps, ranks=ranks,
-            cwd=folder / name, EXAMPLE=str(EXAMPLES / example), **QUIET,
-        )  # fmt: skip
+    command = [example, *arguments, "--steps", steps]
+    _, done = side_by_side(
+        partial(run, folder / "plain", *command, ranks=ranks),
+        partial(
+            run, folder / "ours", *command, ranks=ranks, prefix=[*RUN, "--compare", "--explain"]
+        ),
+    )
     assert_same(load(folder / "ours", ranks, steps), load(folder / "plain", ranks, steps), steps)
     shutil.rmtree(folder)  # so many steps' gradients take gigabytes
     assert done.stderr.count("--explain: the plan for") == 1
@@ -192,7 +210,7 @@ def test_trl_with_lora_and_fsdp(tmp_path):
 
 
 def test_the_lightning_trainer(tmp_path):
-    launch = {"ranks": 2, "torchrun": False}
+    launch = {"ranks": 2, "launcher": "the example"}
     stock = check(tmp_path, "lightning_trainer.py", takes="Regression from DDP", **launch)
 
     # A narrow wire's rounding shows that the policy reaches the rank that Lightning starts.
@@ -203,7 +221,7 @@ def test_the_lightning_trainer(tmp_path):
 
 
 def test_fabric(tmp_path):
-    check(tmp_path, "fabric_ddp.py", ranks=2, torchrun=False, takes="Sequential from DDP")
+    check(tmp_path, "fabric_ddp.py", ranks=2, launcher="the example", takes="Sequential from DDP")
 
 
 def test_attach_and_explain_take_fabrics_wrapper(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ from shardsync._run.turns import MOST_STEPS, ROUNDS, Turns, argument_for, comman
 from shardsync._torch import capture
 from tests.support.attachment import stock
 from tests.support.following import assert_said, following
-from tests.support.launch import python
+from tests.support.launch import python, side_by_side
 from tests.support.oracle import (
     WIDTH,
     Experts,
@@ -353,8 +354,11 @@ dist.destroy_process_group()
 @pytest.mark.slow
 def test_through_torchrun_the_losses_are_a_plain_runs(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    plain = python(script, MOST_STEPS, ranks=2)
-    ours = python(*RUN, "--compare", "--explain", "--watch", script, MOST_STEPS, ranks=2)
+    flags = ["--compare", "--explain", "--watch"]
+    plain, ours = side_by_side(
+        partial(python, script, MOST_STEPS, ranks=2),
+        partial(python, *RUN, *flags, script, MOST_STEPS, ranks=2),
+    )
     assert ours.stdout == plain.stdout
     for phrase in ("the plan for Linear", "--compare has finished", "95% interval"):
         assert ours.stderr.count(phrase) == 1

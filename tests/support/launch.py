@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 TORCHRUN = [
     "-m", "torch.distributed.run", "--rdzv-backend=c10d",
@@ -21,3 +22,9 @@ def python(*arguments, ranks=0, status=0, cwd=None, timeout=300, **variables):
     )  # fmt: skip
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-8000:]
     return done
+
+
+def side_by_side(*calls):
+    """Make all `calls` at once, and give their results. A starting Python uses only one core."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
